@@ -1,0 +1,1 @@
+"""The kdb+ side of tickgate: reading feeds and history, and delivering them."""

@@ -1,0 +1,1 @@
+"""kdb+ formats to nanosecond Arrow: IPC messages, tickerplant logs and HDB files."""

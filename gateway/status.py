@@ -1,0 +1,51 @@
+"""The daemon's positions and counts. Each field has one writing thread; the web server only reads."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+FeedState = Literal["starting", "connecting", "replaying", "live", "paused", "stopping"]
+
+
+@dataclass
+class TableStatus:
+    kind: Literal["ticks", "bars"]
+    rows: int = 0  # journalled since this process started
+    date: str | None = None
+    next_seq: int | None = None
+    last_time_ns: int | None = None  # the newest row's time, UTC
+    skew_s: float | None = None  # the wall clock less that time, when it arrived live
+    tally: Counter[str] = field(default_factory=Counter)  # values and ticks left out or changed, by reason
+
+
+@dataclass
+class SinkStatus:
+    rows: int = 0
+    backlog_rows: int = 0
+    backlog_bytes: int = 0
+    oldest_pending_ns: int | None = None  # when the oldest undelivered batch was journalled
+    errors: int = 0
+    throttles: int = 0
+    last_error: str | None = None  # None once a delivery succeeds
+
+    @property
+    def lag_s(self) -> float:
+        oldest_ns = self.oldest_pending_ns
+        return 0.0 if oldest_ns is None else max(0.0, (time.time_ns() - oldest_ns) / 1e9)
+
+
+@dataclass
+class Status:
+    feed_address: str
+    feed_state: FeedState = "starting"
+    feed_error: str | None = None
+    started_ns: int = field(default_factory=time.time_ns)
+    reconnects: int = 0
+    queued_bytes: int = 0  # read from the socket, not yet journalled
+    journal_bytes: int = 0
+    journal_max_bytes: int = 0
+    rejects: int = 0
+    gaps: int = 0
+    tables: dict[str, TableStatus] = field(default_factory=dict)
+    sinks: dict[str, SinkStatus] = field(default_factory=dict)  # "lake", "kinesis"

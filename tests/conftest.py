@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Whatever the developer's own AWS set-up, no test can reach past loopback. Child processes inherit this.
+os.environ.pop("AWS_PROFILE", None)
+os.environ.pop("AWS_SESSION_TOKEN", None)
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    PYKX_UNLICENSED="true",
+    SPARK_LOCAL_IP="127.0.0.1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The folder of files written by kdb+."""
+    if not os.environ.get("TICKGATE_SAMPLES"):
+        pytest.skip("TICKGATE_SAMPLES is not set")
+    return Path(os.environ["TICKGATE_SAMPLES"]).resolve()

@@ -1,0 +1,1 @@
+"""Servers, proxies and writers that several tests share."""
