@@ -1,0 +1,65 @@
+"""What every source offers: tables, their dates, and raw batches in source order."""
+
+import datetime as dt
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+import pyarrow as pa
+
+from gateway.errors import TickgateError
+from gateway.pieces import Piece
+
+Columns = Collection[str] | None
+"""The columns to read, or None for all. A name that the source lacks is passed over."""
+
+
+class ReadAgain(TickgateError):
+    """`read_all` met a value, far into a text file, that widens its column's type (0.5 among whole sizes).
+
+    The source now knows its final types: drop what was read and call `read_all` once more.
+    """
+
+
+class Source(ABC):
+    """Picklable, and holds nothing open between calls. Pickle it after `dates`, whose findings it keeps."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        """Where it is, for messages. Holds no password."""
+        self._notes: list[str] = []
+
+    @abstractmethod
+    def tables(self) -> list[str]: ...
+
+    @abstractmethod
+    def dates(self, table: str) -> list[dt.date]:
+        """Ascending. A date may turn out to hold no rows."""
+
+    @abstractmethod
+    def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
+        """One date's rows, in bounded memory. Nothing, for a date that the source lacks."""
+
+    @abstractmethod
+    def estimate_rows(self, table: str, date: dt.date) -> int:
+        """For a progress bar: rough for logs, exact for most others."""
+
+    def read_all(self, table: str, tally: Counter[str], columns: Columns = None) -> Iterator[tuple[dt.date, Piece]]:
+        """Every piece with its date, in one pass. A file's dates come in the file's order. May raise ReadAgain."""
+        for date in self.dates(table):
+            for piece in self.read(table, date, tally, columns):
+                yield date, piece
+
+    def schema(self, table: str) -> pa.Schema:
+        """The raw columns of the table's first rows; none if it has no rows."""
+        batches = (piece for _, piece in self.read_all(table, Counter()) if isinstance(piece, pa.RecordBatch))
+        return next((batch.schema for batch in batches), pa.schema([]))
+
+    def take_notes(self) -> list[str]:
+        """What the user should hear, such as a log's torn tail, from this process's reads since the last call."""
+        notes, self._notes = self._notes, []
+        return list(dict.fromkeys(notes))
+
+
+def select(batch: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
+    return batch if columns is None else batch.select([name for name in batch.schema.names if name in columns])
