@@ -1,0 +1,40 @@
+"""Delta tables of ticks and bars, and dated file exports. Knows Arrow, not kdb+."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lake.errors import LakeError, RivalWriter
+from lake.records import Gap, Reject
+
+if TYPE_CHECKING:
+    from lake.bars import BarTable
+    from lake.catalog import Lake
+    from lake.nanoseconds import join_nanoseconds, split_nanoseconds
+    from lake.ticks import TickTable
+
+__all__ = [
+    "BarTable",
+    "Gap",
+    "Lake",
+    "LakeError",
+    "Reject",
+    "RivalWriter",
+    "TickTable",
+    "join_nanoseconds",
+    "split_nanoseconds",
+]
+
+# Loaded on first use, so that the errors and records cost no import of Arrow or Delta.
+_MODULES = {
+    "BarTable": "bars",
+    "Lake": "catalog",
+    "TickTable": "ticks",
+    "join_nanoseconds": "nanoseconds",
+    "split_nanoseconds": "nanoseconds",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'lake' has no attribute {name!r}")
+    return getattr(import_module(f"lake.{_MODULES[name]}"), name)
