@@ -1,0 +1,51 @@
+"""The `tickgate` command. Each subcommand's module imports what is heavy only when it runs."""
+
+import importlib
+import importlib.util
+import sys
+
+import typer
+
+from gateway.errors import TickgateError
+
+COMMANDS = ("demo", "run", "export", "verify", "bars", "simulate", "tail", "status", "check")
+
+app = typer.Typer(
+    help="Ticks and OHLC bars from kdb+ to Kinesis and Delta Lake.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can show local variables, and so secrets
+)
+
+
+@app.callback()
+def _root() -> None:
+    pass
+
+
+for _name in COMMANDS:
+    if importlib.util.find_spec(f"{__name__}.{_name}"):
+        app.command(_name)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+
+
+def main() -> None:
+    try:
+        app(prog_name="tickgate")
+    except Exception as error:
+        exit_code = _exit_code(error)
+        if exit_code is None:
+            raise
+        print(f"tickgate: {error}", file=sys.stderr)
+        sys.exit(exit_code)
+
+
+def _exit_code(error: Exception) -> int | None:
+    """None for a fault of ours, which deserves its traceback."""
+    from aggregations import BarError
+    from lake import LakeError
+
+    if isinstance(error, TickgateError):
+        return error.exit_code
+    if isinstance(error, BarError):
+        return 2
+    return 1 if isinstance(error, LakeError | OSError) else None

@@ -1,0 +1,262 @@
+"""The settings: a TOML file, then the environment, then flags, each overriding the last."""
+
+import difflib
+import re
+import tomllib
+import zoneinfo
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from aggregations.durations import parse_duration_ns
+from aggregations.spec import BarSpec
+from gateway.errors import ConfigError, UsageError
+
+DEFAULT_CONFIG = Path("tickgate.toml")
+UNIX_PREFIX = "unix:"
+_TABLE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.]*")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """`host:port` as its parts. An IPv6 host is written in brackets, and q's leading colon is allowed."""
+    host, _, port = address.rpartition(":")
+    host = host.removeprefix(":") if host.count(":") == 1 or host == ":" else host
+    if ":" not in address or not port.isdecimal() or int(port) > 65535 or (":" in host and "[" not in host):
+        raise ValueError("must be HOST:PORT, such as localhost:5010")  # not echoed: it may hold a password
+    return host.strip("[]") or "localhost", int(port)
+
+
+def is_table_name(name: str) -> bool:
+    """Whether q could name a table so. A table's name becomes a folder, and ours start with an underscore."""
+    return bool(_TABLE_NAME.fullmatch(name))
+
+
+def _table_name(name: str) -> str:
+    if not is_table_name(name):
+        raise ValueError(f"{name!r} is no table name: start with a letter, then use letters, digits, _ and .")
+    return name
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _feed_address(address: str) -> str:
+    return address if address.startswith(UNIX_PREFIX) else _address(address)
+
+
+def check_timezone(name: str) -> str:
+    try:
+        zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        hint = _nearest(name, sorted(zoneinfo.available_timezones())) or "; use a name such as America/New_York"
+        raise ValueError(f"unknown time zone {name!r}{hint}") from None
+    return name
+
+
+def _seconds(text: object) -> float:
+    if not isinstance(text, str):
+        raise ValueError('must be a duration with its unit, such as "5s" or "100ms"')
+    return parse_duration_ns(text) / 1e9
+
+
+TableName = Annotated[str, AfterValidator(_table_name)]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class FeedSettings(_Section):
+    address: Annotated[str, AfterValidator(_feed_address)] | None = None
+    user: str = ""
+    password: SecretStr = SecretStr("")
+    tls: bool = False
+    tls_ca: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    timezone: Annotated[str, AfterValidator(check_timezone)] | None = None
+    tables: list[TableName] | None = Field(None, min_length=1)
+    log_dir: Path | None = None
+    allow_gaps: bool = False
+    timeout_s: Seconds = Field(30.0, alias="timeout", gt=0)  # for a connection, a reply, or an unreadable log
+    buffer_max: ByteSize = Field(ByteSize(256 * 10**6), gt=0)  # of messages read but not yet journalled
+
+    @model_validator(mode="after")
+    def _certificates_need_tls(self) -> Self:
+        if not self.tls and (self.tls_ca or self.tls_cert or self.tls_key):
+            raise ValueError("tls_ca, tls_cert and tls_key need tls = true")
+        return self
+
+
+class TableSettings(_Section):
+    columns: list[str] | None = Field(None, min_length=1)
+    symbols: list[str] | None = Field(None, min_length=1)
+
+
+class _SinkSettings(_Section):
+    tables: list[TableName] | None = None
+
+    def takes(self, table: str) -> bool:
+        return self.tables is None or table in self.tables
+
+
+class LakeSettings(_SinkSettings):
+    uri: str = Field(min_length=1)
+    storage_options: dict[str, str] = Field(default_factory=dict, repr=False)
+    commit_every_s: Seconds = Field(5.0, alias="commit_every", ge=0)
+
+
+class KinesisSettings(_SinkSettings):
+    stream: str = Field(min_length=1)
+    format: Literal["jsonl", "jsonl.gz", "json"] = "jsonl"
+    region: str | None = None
+    endpoint_url: str | None = None
+    lanes: int | None = Field(None, gt=0)
+    linger_s: Seconds = Field(0.1, alias="linger", ge=0)
+
+
+class BarSettings(_Section):
+    """`table` is the source of the ticks; None means `trade`, or the only table."""
+
+    table: TableName | None = None
+    spec: Any  # a BarSpec, which checks itself
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_spec(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or isinstance(given.get("spec"), BarSpec):
+            return given
+        settings = {key: value for key, value in given.items() if key != "table"}
+        return {"table": given.get("table"), "spec": BarSpec(**settings)}
+
+    def source(self, tables: Sequence[str]) -> str:
+        """Which of `tables` these bars are made from."""
+        return _bar_source(self.table, tables)
+
+
+class HttpSettings(_Section):
+    listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9870"
+    token: SecretStr | None = None
+
+
+class Settings(_Section):
+    state_dir: Path = Path("state")
+    journal_max: ByteSize = Field(ByteSize(10 * 10**9), ge=10**6)
+    feed: FeedSettings = FeedSettings()
+    tables: dict[TableName, TableSettings] = Field(default_factory=dict)
+    lake: LakeSettings | None = None
+    kinesis: KinesisSettings | None = None
+    bars: dict[TableName, BarSettings] = Field(default_factory=dict)
+    http: HttpSettings = HttpSettings()
+
+    def selection(self, table: str) -> TableSettings:
+        return self.tables.get(table, TableSettings())
+
+
+def load_settings(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Reads `path`, if given. `overrides` is shaped like the file; its None values are ignored."""
+    given = _merged(_merged(_read_file(path) if path else {}, _read_environment()), overrides or {})
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and the misspelling is the better clue.
+        first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        raise ConfigError(f"{path or 'settings'}: {_describe(first)}") from None
+
+
+def bars_from_flag(flag: str, tables: Sequence[str]) -> tuple[str, BarSettings]:
+    """`--bars 1m` or `--bars bid:1m` as a bar table's name and settings."""
+    table, _, window = flag.rpartition(":")
+    source = _bar_source(table or None, tables)
+    return f"{source}_{window}", BarSettings(table=source, spec=BarSpec(window=window))
+
+
+def _bar_source(table: str | None, tables: Sequence[str]) -> str:
+    source = table or (tables[0] if len(tables) == 1 else "trade")
+    if source not in tables:
+        raise UsageError(
+            f"there is no table {source!r} to make bars from; name one of {', '.join(tables)}, as in --bars TABLE:1m"
+        )
+    return source
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        given = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read the settings file {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    given.setdefault("state_dir", "state")
+    feed, lake = given.get("feed"), given.get("lake")
+    paths = [(given, "state_dir"), (lake, "uri"), *((feed, key) for key in ("log_dir", "tls_ca", "tls_cert", "tls_key"))]
+    for section, key in paths:
+        if isinstance(section, dict) and isinstance(section.get(key), str) and "://" not in section[key]:
+            section[key] = str(path.absolute().parent / Path(section[key]).expanduser())
+    return given
+
+
+class _Environment(BaseSettings, Settings):  # type: ignore[misc]
+    """Lends our fields to pydantic-settings, which knows which variables hold JSON."""
+
+
+def _read_environment() -> dict[str, Any]:
+    try:
+        return EnvSettingsSource(_Environment, env_prefix="TICKGATE_", env_nested_delimiter="__")()
+    except SettingsError as error:
+        raise ConfigError(f'{error}: write a list as JSON, such as ["trade"]') from None
+
+
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        if isinstance(value, Mapping):
+            below = merged.get(key)
+            if section := _merged(below if isinstance(below, Mapping) else {}, value):
+                merged[key] = section
+        elif value is not None:
+            merged[key] = value
+    return merged
+
+
+def _describe(detail: Mapping[str, Any]) -> str:
+    location = [str(part) for part in detail["loc"] if part != "[key]"]
+    key = ".".join(location)
+    if detail["type"] == "extra_forbidden":
+        valid = _keys_under(location[0] if len(location) > 1 else None)
+        return f"unknown setting {key}{_nearest(location[-1], valid) or '; the valid ones are ' + ', '.join(valid)}"
+    if detail["type"] == "missing":
+        return f"{key} is missing; add it"
+    return f"{key}: {detail['msg'].removeprefix('Value error, ')}"
+
+
+def _keys_under(section: str | None) -> list[str]:
+    model = next(_models_in(Settings.model_fields[section].annotation)) if section else Settings
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    for candidate in (annotation, *get_args(annotation)):
+        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+            yield candidate
+
+
+def _nearest(word: str, valid: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word, valid, n=1)
+    return f"; did you mean {close[0]}?" if close else ""

@@ -1,0 +1,6 @@
+"""The most that we accept from kdb+. Each is well above what sites send, and is checked before anything is allocated."""
+
+MAX_MESSAGE_BYTES = 2**30
+MAX_NESTING = 32
+MAX_COLUMNS = 2048
+MAX_SYMBOL_BYTES = 2**16
