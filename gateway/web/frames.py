@@ -1,0 +1,48 @@
+"""A subscription on the wire: frames, each a header and then one whole Arrow IPC stream. An empty one is a heartbeat."""
+
+import itertools
+import struct
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+CONTENT_TYPE = "application/vnd.tickgate.frames.v1"
+HEADER = struct.Struct("<QQ")  # rows skipped just before this frame; bytes in its body
+HEARTBEAT_S = 1.0
+
+
+def encode_frames(skipped_rows: int, batches: Sequence[pa.RecordBatch], symbols: Sequence[str]) -> bytes:
+    """A frame for each run of batches with one schema, keeping the rows of `symbols` (all rows, if it is empty)."""
+    parts: list[bytes | pa.Buffer] = [HEADER.pack(skipped_rows, 0)] if skipped_rows else []
+    for _, run in itertools.groupby(batches, lambda batch: batch.schema):
+        rows = pa.Table.from_batches(run)
+        rows = _of_symbols(rows, symbols) if symbols else rows
+        if rows.num_rows:
+            body = _to_stream(_with_plain_symbols(rows).combine_chunks())
+            parts += [HEADER.pack(0, body.size), body]
+    return b"".join(parts)
+
+
+def decode_body(body: bytes) -> list[pa.RecordBatch]:
+    return list(pa.ipc.open_stream(body)) if body else []
+
+
+def _of_symbols(rows: pa.Table, symbols: Sequence[str]) -> pa.Table:
+    import pyarrow.compute as pc
+
+    if "sym" not in rows.schema.names:
+        return rows.slice(0, 0)
+    return rows.filter(pc.is_in(rows["sym"].cast(pa.string()), pa.array(symbols, pa.string())))
+
+
+def _with_plain_symbols(rows: pa.Table) -> pa.Table:
+    """Each batch has its own dictionary, often larger than the rows that a viewer wants."""
+    plain = [field.with_type(pa.string()) if pa.types.is_dictionary(field.type) else field for field in rows.schema]
+    return rows.cast(pa.schema(plain))
+
+
+def _to_stream(rows: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    return sink.getvalue()

@@ -1,0 +1,27 @@
+"""The daemon's status as plain data: what /api/status, /readyz, /metrics and `tickgate status` all start from."""
+
+import time
+from typing import Any
+
+from gateway.status import Status
+
+Report = dict[str, Any]
+
+
+def report(status: Status) -> Report:
+    # Other threads add keys meanwhile. Copying a dict is one step to them; iterating over it is not.
+    tables, sinks = dict(status.tables), dict(status.sinks)
+    return {
+        **vars(status),
+        "version": 1,
+        "uptime_s": (time.time_ns() - status.started_ns) / 1e9,
+        "problems": problems(status),
+        "tables": {name: {**vars(table), "tally": dict(table.tally)} for name, table in tables.items()},
+        "sinks": {name: {**vars(sink), "lag_s": sink.lag_s} for name, sink in sinks.items()},
+    }
+
+
+def problems(status: Status) -> list[str]:
+    """Why the gateway is not ready. Anyone may read these, so they hold no error's text."""
+    feed = [] if status.feed_state == "live" else [f"the feed is {status.feed_state}"]
+    return feed + [f"the {name} sink is failing" for name, sink in dict(status.sinks).items() if sink.last_error]

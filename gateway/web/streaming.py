@@ -1,0 +1,69 @@
+"""Sends subscribers their frames, within a fixed share of one core however many there are and however fast the feed."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from aiohttp import web
+
+from gateway.web.frames import CONTENT_TYPE, HEADER, HEARTBEAT_S, encode_frames
+from gateway.web.hub import Hub, Inbox
+
+CORE_SHARE = 0.05
+MAX_VIEWERS = 100
+_SEND_BYTES_PER_S = 10**9  # about what a core writes to a socket; that time is the kernel's, so it is not measured
+_MIN_PAUSE_S = 0.01  # lets small batches gather
+
+
+class Streams:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._encoder = ThreadPoolExecutor(1, "viewers")  # not the event loop, which is reading the tickerplant
+        self._closing = asyncio.Event()
+
+    async def send(self, request: web.Request, table: str, symbols: Sequence[str]) -> web.StreamResponse:
+        if self._hub.viewers >= MAX_VIEWERS:
+            raise web.HTTPServiceUnavailable(text=f"there are already {MAX_VIEWERS} subscribers; close one")
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed, which is no concern of the feed's
+                loop.call_soon_threadsafe(arrived.set)
+
+        with self._hub.inbox(table, wake) as inbox, suppress(ConnectionError):
+            await response.prepare(request)
+            last_round = False
+            while not last_round:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(HEARTBEAT_S):
+                        await arrived.wait()
+                last_round = self._closing.is_set()
+                arrived.clear()
+                frames, cost_s = await loop.run_in_executor(self._encoder, _drain, inbox, symbols)
+                await response.write(frames or HEADER.pack(0, 0))
+                del frames
+                await self._pause(max(_MIN_PAUSE_S, cost_s * self._hub.viewers / CORE_SHARE))
+        return response
+
+    def finish(self) -> None:
+        """Each viewer gets what is waiting for it, then a clean end."""
+        self._closing.set()
+        self._hub.wake_all()
+
+    def close(self) -> None:
+        self._encoder.shutdown(wait=False, cancel_futures=True)
+
+    async def _pause(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._closing.wait()
+
+
+def _drain(inbox: Inbox, symbols: Sequence[str]) -> tuple[bytes, float]:
+    """The inbox as frames, and the CPU seconds that they cost to make and send."""
+    started_s = time.thread_time()
+    frames = encode_frames(*inbox.take(), symbols)
+    return frames, time.thread_time() - started_s + len(frames) / _SEND_BYTES_PER_S
