@@ -1,0 +1,22 @@
+"""OHLC bars from ticks: one engine, live and in batch. Names load on first use, so that `BarSpec` alone is cheap."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from aggregations.errors import BarError, BarWarning
+from aggregations.spec import BarSpec
+
+if TYPE_CHECKING:
+    from aggregations.engine import BarEngine, warm_up
+    from aggregations.frames import ohlc
+
+__all__ = ["BarEngine", "BarError", "BarSpec", "BarWarning", "ohlc", "warm_up"]
+
+_MODULES = {"BarEngine": "engine", "warm_up": "engine", "ohlc": "frames"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
