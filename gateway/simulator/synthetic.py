@@ -1,0 +1,75 @@
+"""Made-up trades and quotes: a seeded random walk for each symbol."""
+
+import datetime as dt
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gateway.kdb.types import SYMBOL_TYPE
+from gateway.simulator.feeds import Step
+
+_TIME_AND_SYM = [("time", pa.duration("ns")), ("sym", SYMBOL_TYPE)]
+SCHEMAS = {
+    "quote": pa.schema(
+        [*_TIME_AND_SYM, ("bid", pa.float64()), ("ask", pa.float64()), ("bsize", pa.int64()), ("asize", pa.int64())]
+    ),
+    "trade": pa.schema([*_TIME_AND_SYM, ("price", pa.float64()), ("size", pa.int64())]),
+}
+_FAMILIAR = ["AAPL", "MSFT", "NVDA", "AMZN", "GOOG", "META", "TSLA", "IBM", "JPM", "XOM"]
+_STEP = 1e-4  # the standard deviation of one tick's relative move
+_CENT = 0.01
+
+
+class Market:
+    def __init__(self, symbols: int = len(_FAMILIAR), seed: int = 0) -> None:
+        self._random = np.random.default_rng(seed)
+        self._names = pa.array(_FAMILIAR[:symbols] + [f"S{n:05d}" for n in range(len(_FAMILIAR), symbols)])
+        self._log_prices = np.log(self._random.uniform(20, 500, symbols))
+
+    def ticks(self, table: str, times_ns: NDArray[np.int64]) -> pa.RecordBatch:
+        """A row of `trade` or `quote` at each time of day."""
+        symbols = self._random.integers(len(self._names), size=len(times_ns), dtype=np.int32)
+        prices = self._walk(symbols)
+        sizes = 100 * self._random.geometric(0.3, (2, len(times_ns)))
+        values = [prices, sizes[0]] if table == "trade" else [(prices - _CENT).round(2), prices, *sizes]
+        columns = [pa.array(times_ns, pa.duration("ns")), pa.DictionaryArray.from_arrays(symbols, self._names), *values]
+        return pa.record_batch(columns, schema=SCHEMAS[table])
+
+    def _walk(self, symbols: NDArray[np.int32]) -> NDArray[np.float64]:
+        """Each tick's price, a step on from its symbol's last."""
+        order = np.argsort(symbols, kind="stable")
+        grouped = symbols[order]
+        walked = np.concatenate([[0.0], np.cumsum(self._random.normal(0, _STEP, len(symbols)))])
+        is_first = np.diff(grouped, prepend=-1) != 0
+        first_of_symbol = np.maximum.accumulate(np.arange(len(symbols)) * is_first)
+        log_prices = self._log_prices[grouped] + walked[1:] - walked[first_of_symbol]
+        is_last = np.roll(is_first, -1)
+        self._log_prices[grouped[is_last]] = log_prices[is_last]
+        prices = np.empty(len(symbols))
+        prices[order] = np.exp(log_prices).round(2)
+        return prices
+
+
+class SyntheticFeed:
+    """A market that trades now: each step's ticks are spread over the time since the last."""
+
+    def __init__(self, market: Market, tables: Sequence[str], clock: Callable[[], dt.datetime]) -> None:
+        self.schemas = {table: SCHEMAS[table] for table in tables}
+        self.first_date = clock().date()
+        self._market = market
+        self._clock = clock
+        self._last: dt.datetime | None = None
+        self._messages = 0
+
+    def take(self, messages: int, rows_per_message: int) -> Step:
+        now = self._clock().replace(tzinfo=None)
+        midnight = dt.datetime.combine(now.date(), dt.time())
+        since, self._last = max(min(self._last or now, now), midnight), now
+        first_ns, last_ns = ((moment - midnight) // dt.timedelta(microseconds=1) * 1000 for moment in (since, now))
+        times_ns = np.linspace(last_ns, first_ns, messages * rows_per_message, endpoint=False, dtype=np.int64)[::-1]
+        turns = (self._messages + np.arange(messages)).repeat(rows_per_message) % len(self.schemas)
+        self._messages += messages
+        shares = {table: times_ns[turns == turn] for turn, table in enumerate(self.schemas)}
+        return Step(now.date(), {table: self._market.ticks(table, ns) for table, ns in shares.items() if len(ns)})
