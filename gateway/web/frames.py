@@ -1,4 +1,4 @@
-"""A subscription on the wire: frames, each a header and then one whole Arrow IPC stream. An empty one is a heartbeat."""
+"""A subscription on the wire: frames, each a header and one whole Arrow IPC stream. An empty one is a heartbeat."""
 
 import itertools
 import struct

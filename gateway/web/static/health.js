@@ -1,0 +1,66 @@
+// The panel beside the chart: the feed, the sinks, and what was not stored.
+
+import { byId, bytes, count, duration, element, fillList } from "./text.js";
+
+const SLOW_S = 60;
+const RATES_KEPT = 60;
+const RATE_READINGS = 4;
+let readings = [];
+let rates = [];
+
+export function showHealth(status) {
+  byId("health").hidden = false;
+  showFeed(status);
+  const sinks = Object.entries(status.sinks).flatMap(sinkElements);
+  byId("sinks").replaceChildren(...(sinks.length ? sinks : [element("small", "None is configured.")]));
+  const tables = Object.entries(status.tables);
+  const tallies = tables.flatMap(([name, table]) =>
+    Object.entries(table.tally).map(([reason, rows]) => [`${name}: ${reason.replaceAll("_", " ")}`, count(rows)]));
+  fillList(byId("losses"), [
+    ["Rejects", count(status.rejects), status.rejects ? "warn" : ""],
+    ["Gaps", count(status.gaps), status.gaps ? "bad" : ""],
+  ]);
+  fillList(byId("tables"), [...tables.map(([name, table]) => [name, count(table.rows)]), ...tallies]);
+}
+
+function showFeed(status) {
+  const tone = status.feed_state === "live" ? "good" : status.feed_error ? "bad" : "warn";
+  Object.assign(byId("state"), { textContent: status.feed_state, className: `pill ${tone}` });
+  byId("feed-error").textContent = status.feed_error ?? "";
+  const tickTables = Object.values(status.tables).filter((table) => table.kind === "ticks");
+  showRate(status.uptime_s, tickTables.reduce((sum, table) => sum + table.rows, 0));
+  const skews = tickTables.map((table) => table.skew_s).filter((skew) => skew !== null);
+  const skew = skews.sort((a, b) => Math.abs(b) - Math.abs(a))[0];
+  const filling = status.journal_bytes > 0.8 * status.journal_max_bytes;
+  fillList(byId("feed"), [
+    ["Tickerplant", status.feed_address],
+    ["Clock less tick time", skew === undefined ? "–" : duration(skew), Math.abs(skew) > SLOW_S ? "warn" : ""],
+    ["Journal", `${bytes(status.journal_bytes)} of ${bytes(status.journal_max_bytes)}`, filling ? "warn" : ""],
+    ["Reconnects", count(status.reconnects)],
+    ["Running for", duration(status.uptime_s)],
+  ]);
+}
+
+function showRate(uptime, ticks) {
+  if (uptime <= readings.at(-1)?.uptime) [readings, rates] = [[], []]; // the gateway has restarted
+  readings = [...readings, { uptime, ticks }].slice(-RATE_READINGS);
+  if (readings.length < 2) return;
+  const rate = (ticks - readings[0].ticks) / (uptime - readings[0].uptime);
+  byId("rate").textContent = count(+rate.toFixed(rate < 10 ? 1 : 0));
+  rates = [...rates, rate].slice(-RATES_KEPT);
+  const top = Math.max(1, ...rates);
+  const points = rates.map((each, index) => `${RATES_KEPT - rates.length + index},${20 - (19 * each) / top}`);
+  byId("rates").setAttribute("points", points.join(" "));
+}
+
+function sinkElements([name, sink]) {
+  const tone = sink.last_error ? "bad" : sink.lag_s > SLOW_S ? "warn" : "good";
+  const rows = [
+    [name, sink.lag_s ? `${duration(sink.lag_s)} behind` : "up to date", tone],
+    ["Delivered", count(sink.rows)],
+    ["Waiting", count(sink.backlog_rows)],
+  ];
+  if (sink.errors) rows.push(["Errors", count(sink.errors), "warn"]);
+  if (sink.throttles) rows.push(["Throttles", count(sink.throttles), "warn"]);
+  return [fillList(element("dl"), rows), element("p", sink.last_error ?? "", "error")];
+}
