@@ -53,6 +53,7 @@ class _StatusCollector:
     def collect(self) -> Iterator[Metric]:
         now = report(self.status)
         yield _metric("ready", "1 if /readyz says so.", {(): not now["problems"]})
+        yield _metric("start_timestamp_seconds", "When the counters were zero.", {(): now["started_ns"] / 1e9})
         states: Samples = {(state,): state == now["feed_state"] for state in get_args(FeedState)}
         yield _metric("feed_state", "1 for the state that the feed is in.", states, "state")
         for name, field, about in _OF_GATEWAY:
