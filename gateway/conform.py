@@ -1,0 +1,55 @@
+"""Values to the type that their table already has, where nothing is lost."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def is_untyped(kind: pa.DataType) -> bool:
+    """A column of nothing but nulls or empty lists does not say what it will hold."""
+    return bool(kind == pa.null() or kind == pa.list_(pa.null()))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(kind == pa.string() or pa.types.is_dictionary(kind))
+
+
+def convert(column: pa.Array, target: pa.DataType) -> tuple[pa.Array, pa.Array | None]:
+    """The column as `target`, and which of its rows did not survive, if any."""
+    kind = column.type
+    if kind == target:
+        return column, None
+    if column.null_count == len(column):
+        return pa.nulls(len(column), target), None
+    if is_untyped(kind) and (is_text(target) or target == pa.binary()):
+        return convert(pa.repeat("", len(column)), target)
+    if _is_number(kind) and _is_number(target):
+        return _convert_numbers(column, target)
+    if (is_text(kind) and target == pa.binary()) or _lists_of_like_items(kind, target):
+        try:
+            return column.cast(target), None
+        except pa.ArrowInvalid:
+            pass
+    elif is_text(target) and not pa.types.is_nested(kind) and kind != pa.binary():
+        return column.cast(pa.string()).cast(target), None
+    return pa.nulls(len(column), target), column.is_valid()
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def _lists_of_like_items(kind: pa.DataType, target: pa.DataType) -> bool:
+    if not (pa.types.is_list(kind) and pa.types.is_list(target)):
+        return False
+    narrows_floats = (kind.value_type, target.value_type) == (pa.float64(), pa.float32())  # Arrow would round
+    return is_untyped(kind) or (_is_number(kind.value_type) and _is_number(target.value_type) and not narrows_floats)
+
+
+def _convert_numbers(column: pa.Array, target: pa.DataType) -> tuple[pa.Array, pa.Array | None]:
+    converted = column.cast(target, safe=False)
+    changed = pc.not_equal(converted.cast(column.type, safe=False), column)
+    if pa.types.is_floating(column.type) != pa.types.is_floating(target):
+        # A cast past the integer's range can saturate, and so appear to come back the same.
+        floats, whole = (column, target) if pa.types.is_floating(column.type) else (converted, column.type)
+        changed = pc.or_(changed, pc.greater_equal(floats, 2.0 ** (whole.bit_width - 1)))
+    return converted, changed.fill_null(False) if changed.true_count else None

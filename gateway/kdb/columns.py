@@ -1,0 +1,77 @@
+"""One column of a scanned run, as Arrow."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from gateway.kdb import kernels, types, values
+from gateway.kdb.kernels import COUNT, MIXED, NESTED, OFFSET, QTYPE, Bytes, Ints
+
+_FIRST_GUESS_SYMBOLS = 2**13
+
+
+def build_column(buffer: Bytes, kind: int, spans: Ints, tally: Counter[str]) -> pa.Array:
+    """`spans` is what `kernels.find_spans` found for a column of this kind."""
+    offsets, counts, qtypes = spans[OFFSET], spans[COUNT], spans[QTYPE]
+    if kind == MIXED:
+        return _mixed(buffer, offsets)
+    if kind >= NESTED:
+        return _nested(buffer, kind - NESTED, offsets, counts, tally)
+    if qtypes.min() == kind:  # a run takes only narrower types, and those have lower numbers
+        return _flat(buffer, kind, offsets, counts, tally)
+    parts = [
+        _flat(buffer, qtype, offsets[qtypes == qtype], counts[qtypes == qtype], tally).cast(types.arrow_type(kind))
+        for qtype in np.unique(qtypes).tolist()
+    ]
+    grouped_order = np.argsort(np.repeat(qtypes, counts), kind="stable")
+    return pa.concat_arrays(parts).take(np.argsort(grouped_order))
+
+
+def _flat(buffer: Bytes, qtype: int, offsets: Ints, counts: Ints, tally: Counter[str]) -> pa.Array:
+    if qtype == types.SYMBOL:
+        return _symbols(buffer, offsets, counts, tally)
+    dtype = types.DTYPES[qtype]
+    return types.to_arrow(qtype, _gather(buffer, offsets, counts, dtype.itemsize).view(dtype), tally)
+
+
+def _nested(buffer: Bytes, qtype: int, offsets: Ints, counts: Ints, tally: Counter[str]) -> pa.Array:
+    if qtype in (types.CHAR, types.BYTE):
+        binary = _binary(buffer, offsets, counts)
+        return types.to_text(binary, tally) if qtype == types.CHAR else binary
+    items = pa.nulls(0) if qtype == types.LIST else _flat(buffer, qtype, offsets, counts, tally)
+    return pa.ListArray.from_arrays(_boundaries(counts), items.cast(pa.string()) if qtype == types.SYMBOL else items)
+
+
+def _mixed(buffer: Bytes, offsets: Ints) -> pa.Array:
+    content = buffer.tobytes()
+    cells = (values.decode(content, offset)[0] for offset in offsets.tolist())
+    return pa.array([None if cell is None else "" if cell == [] else values.to_text(cell) for cell in cells], pa.string())
+
+
+def _symbols(buffer: Bytes, offsets: Ints, counts: Ints, tally: Counter[str]) -> pa.Array:
+    codes = np.empty(counts.sum(), np.int32)
+    room, distinct = min(_FIRST_GUESS_SYMBOLS, 1 << len(codes).bit_length()), -1
+    while distinct < 0:
+        words = np.empty((2, room), np.int32)
+        distinct = kernels.intern(buffer, offsets, counts, np.zeros((4 * room, 2), np.int64), codes, words)
+        room *= 8
+    names = types.to_text(_binary(buffer, words[OFFSET, :distinct], words[COUNT, :distinct]), tally)
+    indices = pa.Array.from_buffers(pa.int32(), len(codes), [None, pa.py_buffer(codes)])
+    return pa.DictionaryArray.from_arrays(indices, names, safe=False)
+
+
+def _binary(buffer: Bytes, offsets: Ints, counts: Ints) -> pa.Array:
+    return types.binary_array(_boundaries(counts), _gather(buffer, offsets, counts, 1))
+
+
+def _gather(buffer: Bytes, offsets: Ints, counts: Ints, width: int) -> Bytes:
+    out = np.empty(int(counts.sum()) * width, np.uint8)
+    kernels.gather(buffer, offsets, counts, width, out)
+    return out
+
+
+def _boundaries(counts: Ints) -> Ints:
+    boundaries = np.zeros(len(counts) + 1, np.int32)
+    np.cumsum(counts, out=boundaries[1:])
+    return boundaries

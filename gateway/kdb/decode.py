@@ -1,0 +1,296 @@
+"""Buffers of IPC or log messages to events: updates that become Arrow on demand, and everything else."""
+
+import struct
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from gateway.errors import UsageError
+from gateway.kdb import kernels, types, values
+from gateway.kdb.columns import build_column
+from gateway.kdb.kernels import Bytes, Ints
+from gateway.kdb.limits import MAX_COLUMNS, MAX_MESSAGE_BYTES
+from gateway.kdb.values import HEADER_BYTES, Dictionary, MalformedError, Symbol, Table, Vector
+from gateway.pieces import Piece, Unreadable, rows_as_json
+
+_MOST_MESSAGES, _MOST_CELLS, _MOST_RUNS = 2**18, 2**21, 256  # in one scan
+_EXPAND_BYTES = 2**23
+_MOST_EXPANSION = 129  # two compressed bytes give at most 257
+
+
+class Update(Protocol):
+    """Rows for one table. They stay in the scanned buffer, so counting them costs nothing."""
+
+    @property
+    def table(self) -> str: ...
+
+    @property
+    def num_rows(self) -> int: ...
+
+    def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
+        """The rows. `schema` names the columns of messages that carry no names."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A message that is no update: a reply, an end of day, or something unknown."""
+
+    kind: int
+    value: Any
+
+
+Event: TypeAlias = Update | Call
+
+
+@dataclass(frozen=True)
+class Scanned:
+    events: list[Event]  # each table's in order; a Call keeps its place among all of them
+    size_bytes: int
+    messages: int
+    stop: int  # one of the kernels' reasons
+
+
+def scan(buffer: Bytes, *, framed: bool, most: int = sys.maxsize) -> Scanned:
+    """Some or all of the whole messages at the start of `buffer`, which must not change while the events are in use."""
+    messages = np.empty((min(len(buffer) // 16 + 1, _MOST_MESSAGES), len(kernels.MESSAGE_FIELDS)), np.int32)
+    cells = np.empty(min(len(buffer) // 2, _MOST_CELLS) + MAX_COLUMNS, np.int32)
+    runs = np.empty((_MOST_RUNS, len(kernels.RUN_FIELDS)), np.int32)
+    kinds = np.empty(8 * MAX_COLUMNS, np.int32)
+    size_bytes, seen, run_count, stop = kernels.scan(buffer, framed, most, messages, runs, cells, kinds)
+    events = [
+        _Run(buffer, messages, cells, kinds, run)
+        if run[kernels.COLUMNS]
+        else _slow_event(buffer[run[kernels.START] : run[kernels.END]].tobytes(), framed)
+        for run in runs[:run_count].tolist()
+    ]
+    return Scanned(events, size_bytes, seen, stop)
+
+
+def scan_frames(buffer: Bytes) -> tuple[list[Event], int]:
+    """Events from the start of a socket's bytes, and how many bytes they took: none if no message is whole yet."""
+    scanned = scan(buffer, framed=True)
+    if scanned.size_bytes or scanned.stop == kernels.INCOMPLETE:
+        return scanned.events, scanned.size_bytes
+    size_bytes = frame_size(buffer[:HEADER_BYTES].tobytes())
+    plain_size = int.from_bytes(buffer[HEADER_BYTES : HEADER_BYTES + 4].tobytes(), "little")
+    if plain_size > MAX_MESSAGE_BYTES:
+        raise MalformedError(_too_large(plain_size))
+    plain = np.empty(min(max(plain_size, _EXPAND_BYTES), len(buffer) * _MOST_EXPANSION), np.uint8)
+    read, written = kernels.expand(buffer, plain, np.empty(256, np.int32))
+    if not read:
+        return [_Broken("", "a compressed message is damaged", buffer[:size_bytes].tobytes().hex())], size_bytes
+    return list(_all_frames(plain[:written])), read
+
+
+def frame_size(header: bytes) -> int:
+    """A message's size from its IPC header. Past a bad header, no later message can be found."""
+    endian, kind, _, high, low = struct.unpack("<BBBBI", header)
+    size_bytes: int = (high << 32) + low
+    if endian != 1 or kind > values.RESPONSE or size_bytes < HEADER_BYTES + 2:
+        raise MalformedError(f"{header.hex(' ')} is not the header of a little-endian kdb+ message")
+    if size_bytes > MAX_MESSAGE_BYTES:
+        raise MalformedError(_too_large(size_bytes))
+    return size_bytes
+
+
+def inflate(stream: bytes, plain_size: int) -> bytes:
+    """Undoes IPC compression. `plain_size` leaves out the message's header."""
+    if 0 <= plain_size <= min(MAX_MESSAGE_BYTES, len(stream) * _MOST_EXPANSION):
+        plain = np.empty(plain_size, np.uint8)
+        if kernels.inflate(_writable(stream), plain, np.empty(256, np.int32)):
+            return plain.tobytes()
+    raise MalformedError("compressed data is damaged")
+
+
+def decode_table(body: bytes, tally: Counter[str]) -> pa.RecordBatch:
+    """The IPC body of a table, keyed or not."""
+    updates = [e for e in _all_frames(_as_update("table", body)) if not isinstance(e, Call)]
+    if not updates:
+        return pa.RecordBatch.from_pylist([], table_schema(values.decode(body)[0]))
+    (piece,) = updates[0].pieces(None, tally)
+    if isinstance(piece, Unreadable):
+        raise MalformedError(piece.reason)
+    return piece
+
+
+def table_schema(table: Any) -> pa.Schema:
+    """The raw schema of a decoded q table, such as the empty one that a subscription returns."""
+    table = _unkeyed(table)
+    if not isinstance(table, Table):
+        raise MalformedError(f"expected a table, not {values.to_text(table)[:80]}")
+    qtypes = (c.qtype if isinstance(c, Vector) else types.CHAR if isinstance(c, str) else 0 for c in table.columns)
+    return pa.schema(zip(map(values.to_text, table.names), map(types.arrow_type, qtypes), strict=True))
+
+
+def unknown_call(call: Call) -> Update:
+    """A call that we do not act on, as a reject of the table that it names, if any."""
+    match values.items(call.value):
+        case [str() as function, first, *_]:
+            table = values.to_text(first) if isinstance(first, Symbol) else ""
+            return _Broken(table, f"unknown function {values.to_text(function)[:80]!r}", values.to_text(call.value))
+    return _Broken("", "the message is not an update", values.to_text(call.value))
+
+
+def _too_large(size_bytes: int) -> str:
+    return f"a message of {size_bytes:,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}"
+
+
+def _writable(content: bytes) -> Bytes:
+    """Numba would compile each kernel again for a read-only array."""
+    return np.frombuffer(bytearray(content), np.uint8)
+
+
+def _as_update(table: str, data: bytes) -> Bytes:
+    head = values.encode([Symbol("upd"), Symbol(table), None]).removesuffix(values.encode(None))
+    return _writable(values.frame(head + data))
+
+
+def _all_frames(buffer: Bytes) -> Iterator[Event]:
+    while len(buffer):
+        scanned = scan(buffer, framed=True)
+        if not scanned.size_bytes:
+            raise MalformedError(_too_large(len(buffer)))
+        yield from scanned.events
+        buffer = buffer[scanned.size_bytes :]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Updates of one table and one shape."""
+
+    buffer: Bytes
+    messages: Ints
+    cells: Ints
+    kinds: Ints
+    run: list[int]
+
+    @property
+    def table(self) -> str:
+        return self._text(kernels.START, kernels.END)
+
+    @property
+    def num_rows(self) -> int:
+        return self.run[kernels.TOTAL_ROWS]
+
+    def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
+        try:
+            arrays = self._arrays(tally)
+        except MalformedError as error:  # a mixed value past a limit, which must not take other messages with it
+            messages = list(self._each_message())
+            if len(messages) > 1:
+                return [piece for message in messages for piece in message.pieces(schema, tally)]
+            return [Unreadable(str(error), self._first_message_hex(), self.num_rows)]
+        if names := self._text(kernels.NAMES_AT, kernels.NAMES_END).split("\0")[:-1]:
+            return [pa.RecordBatch.from_arrays(arrays, names)]
+        if schema is None:
+            raise UsageError(
+                f"the log does not name the {len(arrays)} columns of {self.table}: give --schema (sym.q or an HDB), "
+                f"or --table {self.table} with --columns"
+            )
+        if _are_first_columns(arrays, schema):
+            return [pa.RecordBatch.from_arrays(arrays, schema.names[: len(arrays)])]
+        reason = f"the message has {len(arrays)} columns, but the table has {len(schema)}: {', '.join(schema.names)}"
+        rows = pa.RecordBatch.from_arrays(arrays, [f"#{index}" for index in range(len(arrays))])
+        return [Unreadable(reason, content, 1) for content in rows_as_json(rows)]
+
+    def _arrays(self, tally: Counter[str]) -> list[pa.Array]:
+        spans = np.empty((len(kernels.SPAN_FIELDS), self.num_rows), np.int32)
+        kinds = self.kinds[self.run[kernels.KINDS] :][: self.run[kernels.COLUMNS]].tolist()
+        first = self.run[kernels.FIRST]
+        arrays = []
+        for column, kind in enumerate(kinds):
+            found = kernels.find_spans(self.buffer, self.messages, self.cells, first, column, kind, spans)
+            arrays.append(build_column(self.buffer, kind, spans[:, :found], tally))
+        return arrays
+
+    def _each_message(self) -> Iterator["_Run"]:
+        index = self.run[kernels.FIRST]
+        while index >= 0:
+            message, run = self.messages[index : index + 1].copy(), self.run.copy()
+            index, message[0, kernels.NEXT] = message[0, kernels.NEXT], -1
+            run[kernels.FIRST], run[kernels.TOTAL_ROWS] = 0, abs(int(message[0, kernels.ROWS]))
+            yield replace(self, messages=message, run=run)
+
+    def _first_message_hex(self) -> str:
+        cells = self.cells[self.messages[self.run[kernels.FIRST], kernels.CELLS] :][: self.run[kernels.COLUMNS]]
+        return self.buffer[cells[0] : kernels.skip(self.buffer, int(cells[-1]), len(self.buffer))].tobytes().hex()
+
+    def _text(self, start: int, end: int) -> str:
+        return self.buffer[self.run[start] : self.run[end]].tobytes().decode(errors="backslashreplace")
+
+
+def _are_first_columns(arrays: list[pa.Array], schema: pa.Schema) -> bool:
+    """Columns are added at the end, so an older message lacks the last ones. Types must show that it lacks no other."""
+    if len(arrays) >= len(schema):
+        return len(arrays) == len(schema)
+    return all(
+        known in (pa.null(), array.type) or (pa.types.is_integer(known) and pa.types.is_integer(array.type))
+        for array, known in zip(arrays, schema.types, strict=False)
+    )
+
+
+@dataclass(frozen=True)
+class _Broken:
+    """A message that cannot become rows. `table` is empty if it names none."""
+
+    table: str
+    reason: str
+    content: str
+    num_rows: int = 0
+
+    def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
+        return [Unreadable(self.reason, self.content, self.num_rows, of_table=bool(self.table))]
+
+
+def _slow_event(message: bytes, framed: bool) -> Event:
+    """Reads what the kernel passed over."""
+    kind, body = (message[1], message[HEADER_BYTES:]) if framed else (values.ASYNC, message)
+    try:
+        value, end = values.decode(body)
+        if end < len(body):
+            raise MalformedError(f"{len(body) - end} bytes follow the message's value")
+    except MalformedError as error:
+        return _Broken("", str(error), body.hex())
+    match value:
+        case ["upd" | ".u.upd", Symbol() as table, data] if kind != values.RESPONSE:
+            plain = _unkeyed(data)
+            if plain is not data:
+                return next(_all_frames(_as_update(table, values.encode(plain))), _NO_ROWS)
+            return _broken_update(values.to_text(table), data)
+    return Call(kind, value)
+
+
+def _broken_update(table: str, data: Any) -> Update:
+    columns = data.columns if isinstance(data, Table) else values.items(data)
+    if not columns:
+        return _NO_ROWS
+    lengths = [len(c) if isinstance(c, Vector | list) or type(c) is str else 1 for c in columns]
+    if len(columns) > MAX_COLUMNS:
+        reason = f"{len(columns):,} columns are over the limit of {MAX_COLUMNS:,}"
+    elif len(set(lengths)) > 1:
+        reason = f"the columns differ in length: {', '.join(map(str, lengths[:40]))}"
+    else:
+        reason = "the data is neither a table nor a list of columns"
+    return _Broken(table, reason, values.to_text(data), lengths[0])
+
+
+def _unkeyed(data: Any) -> Any:
+    match data:
+        case Dictionary(Table() as keys, Table() as rest):
+            return Table([*keys.names, *rest.names], [*keys.columns, *rest.columns])
+    return data
+
+
+class _NoRows:
+    table, num_rows = "", 0
+
+    def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
+        return []
+
+
+_NO_ROWS = _NoRows()
