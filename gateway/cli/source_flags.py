@@ -52,8 +52,9 @@ def source_options(
     sym_column: str | None = None,
 ) -> SourceOptions:
     """The flags' values over `settings` (from --config), whose lake, if any, can name a log's columns."""
-    from gateway.sources.options import SourceOptions, parse_date
+    from gateway.sources.options import SourceOptions, StoredSchemas, parse_date
 
+    lake = settings.lake if settings else None
     return SourceOptions(
         timezone=timezone or (settings.feed.timezone if settings else None),
         tables=tuple(table or ()),
@@ -65,4 +66,6 @@ def source_options(
         symbol=symbol,
         time_column=time_column,
         sym_column=sym_column,
+        storage_options=lake.storage_options if lake else {},
+        stored_schema=StoredSchemas(lake.uri, lake.storage_options) if lake else None,
     )

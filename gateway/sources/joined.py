@@ -19,6 +19,8 @@ class JoinedSource(Source):
         super().__init__(name)
         self._parts = parts
         self._options = options
+        self.grouped_by_symbol = any(part.grouped_by_symbol for part in parts)
+        self.timezone = next((part.timezone for part in parts if part.timezone), None)
 
     def tables(self) -> list[str]:
         found = sorted({table for part in self._parts for table in part.tables()})
@@ -28,7 +30,9 @@ class JoinedSource(Source):
         return list(dict.fromkeys(self._options.tables)) or found
 
     def dates(self, table: str) -> list[dt.date]:
-        return sorted({date for part in self._holding(table) for date in part.dates(table) if self._options.wants(date)})
+        return sorted(
+            {date for part in self._holding(table) for date in part.dates(table) if self._options.wants(date)}
+        )
 
     def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
         for part in self._holding(table):

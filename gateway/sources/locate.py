@@ -1,13 +1,196 @@
-"""Tells what kind of source each location is."""
+"""Tells what kind of source each location is. A reader's libraries load only if it is needed."""
 
+import codecs
 import os
+import re
 from collections.abc import Iterable
+from pathlib import Path
 
+from gateway.errors import TickgateError, UsageError
 from gateway.sources.joined import JoinedSource
 from gateway.sources.options import SourceOptions
 from gateway.sources.source import Source
+from gateway.sources.storage import Location, list_files, unreadable
+from gateway.sources.text_types import TextTypes
+from lake.store import Store
+
+_DATA_FILE = re.compile(r"\.(parquet|pq|(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
+_EXPORTED_FILE = re.compile(r"([^/=]+)/date=[^/]+/[^/]+")
+_KDB_MAGIC = (b"\xff\x01", b"kxzipp")
+_GZIP_MAGIC = b"\x1f\x8b"
+_DELTA_LOG = "_delta_log"
+_BUCKET_SCHEMES = ("s3", "s3a")
 
 
 def open_sources(locations: Iterable[str | os.PathLike[str]], options: SourceOptions) -> Source:
+    """The locations as one source. Where several hold one date, they are joined in name order."""
     names = sorted({os.fspath(location) for location in locations})
-    return JoinedSource(", ".join(names), [], options)
+    finder = _Finder(options)
+    for name in names:
+        try:
+            finder.add(name)
+        except OSError as error:
+            raise unreadable(without_password(name), error) from None
+    shown = ", ".join(map(without_password, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return JoinedSource(shown, finder.parts(shown), options)
+
+
+def without_password(location: str) -> str:
+    return re.sub(r"^(\w+://).*@", r"\1", location, flags=re.DOTALL)
+
+
+class _Finder:
+    def __init__(self, options: SourceOptions) -> None:
+        self._options = options
+        self._parts: list[Source] = []
+        self._logs: list[Path] = []
+        self._notes: list[str] = []
+        self._seen: set[str] = set()
+        self._text_types: dict[str, TextTypes] = {}
+
+    def parts(self, name: str) -> list[Source]:
+        if not self._logs:
+            return self._parts
+        from gateway.sources.logs import LogSource
+
+        logs = LogSource(name, self._logs, self._options)
+        for note in self._notes:
+            logs.note(note)
+        return [logs, *self._parts]
+
+    def add(self, name: str) -> None:
+        scheme = name.partition("://")[0] if "://" in name else "file"
+        if scheme == "kdb":
+            from gateway.sources.process import open_process
+
+            self._parts.append(open_process(name, self._options))
+            return
+        if scheme not in ("file", *_BUCKET_SCHEMES) or without_password(name) != name:
+            raise UsageError(f"{without_password(name)} is no path, s3://bucket/key or kdb://host:port/table")
+        store = Store.at(name, self._options.storage_options)
+        if not store.is_local:
+            self._add_from_bucket(store)
+        elif self._is_new(store.uri):
+            self._add_local(name, store)
+
+    def _is_new(self, whole_path: str) -> bool:
+        """A file named twice, as by itself and through its folder, must not double its rows."""
+        new = whole_path not in self._seen
+        self._seen.add(whole_path)
+        return new
+
+    def _add_local(self, name: str, store: Store) -> None:
+        path = Path(store.uri)
+        if not (path.is_dir() or path.is_file()):
+            problem = "is a pipe or device; save it to a file first" if os.path.exists(name) else "does not exist"
+            raise UsageError(f"{name} {problem}")
+        if path.is_file():
+            with path.open("rb") as file:
+                magic = file.read(8)
+            is_kdb = magic.startswith(_KDB_MAGIC) or (
+                magic.startswith(_GZIP_MAGIC) and not _DATA_FILE.search(path.name)
+            )
+            # A link's own name may be the one that has the log's date.
+            if not (is_kdb and self._add_kdb(Path(name) if os.path.exists(name) else path)):
+                self._add_file(Location(Store(str(path.parent)), path.name), self._options.file_table)
+        elif not (self._add_delta(store) or self._add_kdb(path) or self._add_files(store)):
+            raise UsageError(f"{name} holds no log, HDB, Delta table, or CSV, JSON Lines or Parquet file")
+
+    def _add_from_bucket(self, store: Store) -> None:
+        folder, _, key = store.uri.rpartition("/")
+        try:
+            if not folder.endswith("/") and Store(folder, store.options).size_bytes(key) is not None:
+                if self._is_new(store.uri):
+                    self._add_file(Location(Store(folder, store.options), key), self._options.file_table)
+            elif not (self._add_delta(store) or self._add_files(store)):
+                raise UsageError(f"{store.uri} holds no Delta table, nor any CSV, JSON Lines or Parquet file")
+        except TickgateError:
+            raise
+        except Exception as error:  # delta-rs raises a plain Exception for some failures of storage.
+            raise unreadable(store.uri, error) from None
+
+    def _add_kdb(self, path: Path) -> bool:
+        from gateway.kdb.hdb import find_tables
+        from gateway.kdb.log import is_log
+        from gateway.sources.logs import find_logs
+        from gateway.sources.partitioned import open_hdb
+
+        tables = find_tables(path)
+        if not (path / ".d").is_file() and not any(stored[0].partitioned for stored in tables.values()):
+            logs, others = find_logs(path) if path.is_dir() else ([path] if is_log(path) else [], [])
+            if logs:
+                self._logs += [log for log in logs if log == path or self._is_new(str(log.resolve()))]
+                self._notes += [f"{other} is not a tickerplant log, and was left out" for other in others]
+                return True
+        if tables:
+            self._parts.append(open_hdb(path, tables, self._options))
+        return bool(tables)
+
+    def _add_delta(self, store: Store) -> bool:
+        folders = store.folders()
+        inner = [name for name in folders if re.fullmatch(r"[A-Za-z]\w*", name)]
+        tables = [] if _DELTA_LOG in folders else [name for name in inner if _DELTA_LOG in store.child(name).folders()]
+        if not tables and _DELTA_LOG not in folders:
+            return False
+        from gateway.sources.delta import holds_ticks, open_delta
+
+        if not tables:
+            self._parts.append(open_delta(store, None, self._options))
+        for name in tables:
+            if name in self._options.tables or holds_ticks(store.child(name)):
+                self._parts.append(open_delta(store.child(name), name, self._options))
+        return True
+
+    def _add_files(self, store: Store) -> bool:
+        paths = [path for path in list_files(store) if _DATA_FILE.search(path)]
+        widest: dict[str, tuple[set[str], str]] = {}
+        for path in paths:
+            exported = _EXPORTED_FILE.fullmatch(path)
+            table = exported[1] if exported else self._options.file_table
+            location = Location(store, path)
+            date = location.folder_date
+            if (date and not self._options.wants(date)) or not self._is_new(store.locate(path)):
+                continue
+            names = {name.lower() for name in self._add_file(location, table)}
+            known, known_path = widest.get(table, (names, path))
+            if not (names <= known or known <= names):  # Such as trades and quotes.
+                raise UsageError(
+                    f"{known_path} and {path} in {store.uri} have different columns; name the files of one table"
+                )
+            widest[table] = (names, path) if known <= names else (known, known_path)
+        return bool(paths)
+
+    def _add_file(self, location: Location, table: str) -> list[str]:
+        """Returns its columns."""
+        from gateway.sources.blocks import BlockSource
+
+        head = location.head(1024).removeprefix(codecs.BOM_UTF8).lstrip()
+        file: BlockSource
+        if not head:
+            raise TickgateError(f"{location} is empty")
+        if head.startswith(_KDB_MAGIC):
+            raise UsageError(
+                f"{location} is a kdb+ file, but no table or plain log on local disk; name a log, or an HDB's root"
+            )
+        if re.match(rb"\[\s*[\[{]", head):
+            raise UsageError(f"{location} is one JSON array; write one object a line, as `jq -c '.[]'` does")
+        if head.startswith(b"PAR1"):
+            from gateway.sources.parquet_file import ParquetFile
+
+            file = ParquetFile(location, table, self._options)
+        elif head.startswith(b"{"):
+            from gateway.sources.jsonl_file import JsonLinesFile
+
+            file = JsonLinesFile(location, table, self._options, self._types_of(table))
+        else:
+            from gateway.sources.csv_file import CsvFile
+
+            file = CsvFile(location, table, self._options, self._types_of(table))
+        self._parts.append(file)
+        return file.names()
+
+    def _types_of(self, table: str) -> TextTypes:
+        if table not in self._text_types:
+            stored = self._options.stored_schema
+            self._text_types[table] = TextTypes(stored(table) if stored else None)
+        return self._text_types[table]

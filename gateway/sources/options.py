@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from aggregations.spec import BarError, check_zone
 from gateway.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,6 +40,11 @@ class SourceOptions:
     """A table's stamped schema in the lake: the last resort for a log's column names. Must be picklable."""
 
     def __post_init__(self) -> None:
+        if self.timezone is not None:
+            try:
+                check_zone("--timezone", self.timezone)
+            except BarError as error:
+                raise UsageError(str(error)) from None
         if self.first_date and self.last_date and self.first_date > self.last_date:
             raise UsageError(f"--from {self.first_date} is after --to {self.last_date}; swap them")
         if self.date and not self.wants(self.date):
@@ -54,6 +60,19 @@ class SourceOptions:
     def file_table(self) -> str:
         """The name of the table in a source that names none."""
         return self.tables[0] if len(self.tables) == 1 else DEFAULT_TABLE
+
+
+@dataclass(frozen=True)
+class StoredSchemas:
+    """Looks up a tick table's stamped schema in a lake."""
+
+    uri: str
+    storage_options: Mapping[str, str] = field(repr=False)
+
+    def __call__(self, table: str) -> pa.Schema | None:
+        from lake import Lake
+
+        return Lake(self.uri, self.storage_options).ticks(table, None).schema()
 
 
 def parse_date(text: str | dt.date, flag: str) -> dt.date:

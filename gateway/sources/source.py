@@ -24,6 +24,12 @@ class ReadAgain(TickgateError):
 class Source(ABC):
     """Picklable, and holds nothing open between calls. Pickle it after `dates`, whose findings it keeps."""
 
+    grouped_by_symbol = False
+    """Whether a date's rows may come symbol by symbol, as an HDB's do, and not in time order."""
+
+    timezone: str | None = None
+    """The feed's zone, where the source records it, as a lake's table does."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         """Where it is, for messages. Holds no password."""
@@ -54,6 +60,9 @@ class Source(ABC):
         """The raw columns of the table's first rows; none if it has no rows."""
         batches = (piece for _, piece in self.read_all(table, Counter()) if isinstance(piece, pa.RecordBatch))
         return next((batch.schema for batch in batches), pa.schema([]))
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
 
     def take_notes(self) -> list[str]:
         """What the user should hear, such as a log's torn tail, from this process's reads since the last call."""

@@ -1,0 +1,73 @@
+"""The per-row loops of the HDB reader. Numba checks no bounds, so every index from a file is checked here."""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+OFFSET_MASK = 2**56 - 1
+SHORT_TAG_BIAS = 127
+FULL_TAG = 0xFB
+FULL_HEADER_BYTES = 16
+_CHAR = 10
+
+
+@njit(cache=True, nogil=True)
+def compact(
+    indexes: NDArray[np.int64], null: int, empty: int, slots: NDArray[np.int32], codes: NDArray[np.int32]
+) -> int:
+    """Renumbers indexes into a domain from 1, in `slots` (all zero), and writes each row's number less 1 to `codes`.
+
+    An index that is null or outside the domain becomes `empty`. Returns how many were outside.
+    """
+    used = outside = 0
+    for row in range(len(indexes)):
+        index = indexes[row]
+        if index < 0 or index >= len(slots) - 1:  # The last slot is the spare for `empty`.
+            outside += index != null
+            index = empty
+        if slots[index] == 0:
+            used += 1
+            slots[index] = used
+        codes[row] = slots[index] - 1
+    return outside
+
+
+@njit(cache=True, nogil=True)
+def locate_vectors(
+    heap: NDArray[np.uint8], offsets: NDArray[np.int64], qtype: int, width: int, ends: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Where the data of each anymap item starts, with their running total of bytes in `ends[1:]`.
+
+    Stops short at an item that is no whole vector of `qtype`. Among strings, a char counts as one.
+    """
+    starts = np.empty(len(offsets), np.int64)
+    for row in range(len(offsets)):
+        at = offsets[row]
+        if at < 0 or at + 2 > len(heap):
+            return starts[:row]
+        tag = np.int64(heap[at])
+        if tag == SHORT_TAG_BIAS + qtype:
+            start, count = at + 2, np.int64(heap[at + 1])
+        elif qtype == _CHAR and tag == SHORT_TAG_BIAS - _CHAR:
+            start, count = at + 1, 1
+        elif tag == FULL_TAG and at + FULL_HEADER_BYTES <= len(heap) and heap[at + 2] == qtype:
+            start, count = at + FULL_HEADER_BYTES, 0
+            for place in range(8):
+                count |= np.int64(heap[at + 8 + place]) << (8 * place)
+        else:
+            return starts[:row]
+        if count < 0 or count > (len(heap) - start) // width:
+            return starts[:row]
+        starts[row] = start
+        ends[row + 1] = ends[row] + count * width
+    return starts
+
+
+@njit(cache=True, nogil=True)
+def gather(heap: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """The data that `locate_vectors` found, back to back."""
+    data = np.empty(ends[-1], np.uint8)
+    for row in range(len(starts)):
+        for place in range(ends[row + 1] - ends[row]):
+            data[ends[row] + place] = heap[starts[row] + place]
+    return data

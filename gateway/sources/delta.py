@@ -1,0 +1,153 @@
+"""Delta tables: a lake's own, and anyone else's."""
+
+import datetime as dt
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+from deltalake import DeltaTable
+from deltalake.exceptions import DeltaError
+
+from gateway.errors import TickgateError
+from gateway.pieces import Piece
+from gateway.sources.arrow_columns import to_raw, to_symbols
+from gateway.sources.blocks import Block, BlockKey, BlockSource
+from gateway.sources.options import SourceOptions
+from gateway.sources.parquet_file import parquet_blocks
+from gateway.sources.roles import SEQ
+from gateway.sources.source import Columns, Source
+from gateway.sources.storage import Location, unreadable
+from lake.store import Store
+from lake.table import KIND
+from lake.ticks import TICKS, TickTable
+
+_PHYSICAL_NAME = "delta.columnMapping.physicalName"
+
+
+def open_delta(store: Store, name: str | None, options: SourceOptions) -> Source:
+    """`name` is the table's name in a folder of tables, or None if this one was asked for by itself."""
+    try:
+        table = DeltaTable(store.uri, storage_options=dict(store.options))
+        if table.metadata().configuration.get(KIND) != TICKS:
+            return _OtherTable(store, table, name or options.file_table, options)
+    except (DeltaError, OSError) as error:
+        raise unreadable(store.uri, error) from None
+    own_name = options.file_table if len(options.tables) == 1 else store.uri.rpartition("/")[2]
+    return _OwnTable(store, name or own_name, options)
+
+
+def holds_ticks(store: Store) -> bool:
+    """False for a lake's bars and ledgers."""
+    configuration = DeltaTable(store.uri, storage_options=dict(store.options)).metadata().configuration
+    return configuration.get(KIND, TICKS) == TICKS
+
+
+class _OwnTable(Source):
+    """Gives back each date's rows in the order in which they were numbered."""
+
+    grouped_by_symbol = True  # It may have been exported from an HDB.
+
+    def __init__(self, store: Store, table: str, options: SourceOptions) -> None:
+        super().__init__(store.uri)
+        self._store, self._table, self._options = store, table, options
+        self._opened: TickTable | None = None
+        self.timezone = self._ticks.timezone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": None}
+
+    @property
+    def _ticks(self) -> TickTable:
+        self._opened = self._opened or TickTable(self._store, None)
+        return self._opened
+
+    def tables(self) -> list[str]:
+        return [self._table]
+
+    def dates(self, table: str) -> list[dt.date]:
+        return [date for date in self._ticks.dates() if self._options.wants(date)]
+
+    def estimate_rows(self, table: str, date: dt.date) -> int:
+        return self._ticks.row_count(date)
+
+    def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
+        names = [name for name in self.schema(table).names if columns is None or name in columns]
+        for batch in self._ticks.read(date, names or [SEQ]):
+            yield batch.select(names)
+
+    def schema(self, table: str) -> pa.Schema:
+        return pa.schema(field for field in self._ticks.schema() or [] if field.name not in ("date", SEQ))
+
+
+@dataclass(frozen=True)
+class _DataFile:
+    path: str
+    partition: dict[str, Any]
+    kept: pa.Array | None
+    """From its deletion vector: which of its first rows are still in the table."""
+
+
+class _OtherTable(BlockSource):
+    """Reads one version's files itself, oldest first: Delta's own scans keep no order, and ties in time need one."""
+
+    def __init__(self, store: Store, delta: DeltaTable, table: str, options: SourceOptions) -> None:
+        super().__init__(store.uri, table, options)
+        self._store = store
+        self._schema = pa.schema(delta.schema().to_arrow())
+        self._physical = {field.name: field.metadata.get(_PHYSICAL_NAME, field.name) for field in delta.schema().fields}
+        vectors = pa.table(delta.deletion_vectors())
+        kept = {
+            unquote(path.as_py()).rpartition("/")[2]: vector.values
+            for path, vector in zip(vectors["filepath"], vectors["selection_vector"], strict=True)
+        }
+        actions = pa.table(delta.get_add_actions())
+        wanted = [name for name in ("path", "modification_time", "partition") if name in actions.schema.names]
+        self._files = []
+        for action in sorted(
+            actions.select(wanted).to_pylist(), key=lambda row: (row["modification_time"], row["path"])
+        ):
+            path = unquote(action["path"])
+            if "://" in path or path.startswith("/"):
+                raise TickgateError(f"{self.name} is a shallow clone, with files elsewhere; read the table it is of")
+            self._files.append(_DataFile(path, action.get("partition") or {}, kept.get(path.rpartition("/")[2])))
+
+    def names(self) -> list[str]:
+        return list(self._schema.names)
+
+    def _blocks(self, columns: Columns, keys: list[BlockKey] | None) -> Iterator[Block]:
+        wanted = [name for name in self.names() if columns is None or name in columns]
+        for index, file in enumerate(self._files):
+            rows = None if keys is None else [row for number, row in keys if number == index]
+            if rows == []:
+                continue
+            # One stored column at least, to count the rows by.
+            stored = [name for name in self.names() if not {name, self._physical[name]} & file.partition.keys()]
+            names = {self._physical[name]: name for name in stored if name in wanted or name == stored[0]}
+            for block in parquet_blocks(Location(self._store, file.path), names, self._roles.sym, rows):
+                load = partial(self._load, block, file, wanted)
+                yield Block((index, block.key), load, partial(_in_file, file.path, block.locate))
+
+    def _load(self, block: Block, file: _DataFile, names: list[str], tally: Counter[str]) -> pa.RecordBatch:
+        stored = block.load(tally)
+        columns = [
+            stored[name] if name in stored.schema.names else self._constant(file, name, len(stored)) for name in names
+        ]
+        batch = pa.RecordBatch.from_arrays(columns, names)
+        if file.kept is None:
+            return batch
+        kept = file.kept.slice(min(block.key, len(file.kept)), len(batch))
+        return batch.filter(pa.concat_arrays([kept, pa.repeat(True, len(batch) - len(kept))]))
+
+    def _constant(self, file: _DataFile, name: str, rows: int) -> pa.Array:
+        """A partition's value, or null for a column that was added after the file was written."""
+        value = file.partition.get(name, file.partition.get(self._physical[name]))
+        column = to_raw(pa.repeat(pa.scalar(value, self._schema.field(name).type), rows), Counter())
+        return to_symbols(column) if name == self._roles.sym else column
+
+
+def _in_file(path: str, locate: Callable[[int], str], row: int) -> str:
+    return f"{path}, {locate(row)}"

@@ -1,0 +1,89 @@
+"""A file on local disk or in a bucket, reached with the same settings as the lake."""
+
+import datetime as dt
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import pyarrow as pa
+from pyarrow.fs import FileSelector, FileType
+
+from gateway.errors import TickgateError
+from lake.store import Store
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_SKIP_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Location:
+    store: Store
+    path: str
+    """Relative to the store."""
+
+    def __str__(self) -> str:
+        whole = self.store.locate(self.path)
+        return whole.removeprefix(os.getcwd() + os.sep)
+
+    @property
+    def folder_date(self) -> dt.date | None:
+        """From a Hive partition's folder: `date=2024-01-31`."""
+        found = re.search(r"/date=(\d{4}-\d\d-\d\d)/", self.store.locate(self.path))
+        try:
+            return dt.date.fromisoformat(found[1]) if found else None
+        except ValueError:
+            raise TickgateError(f"{self} is in a folder whose date does not exist; rename the folder") from None
+
+    def open_file(self) -> pa.NativeFile:
+        """The bytes as stored, for random access."""
+        file = self.store.open(self.path)
+        return file if isinstance(file, pa.NativeFile) else pa.PythonFile(file, "r")
+
+    def open(self) -> pa.NativeFile:
+        """The bytes from the start, decompressed if the name says so."""
+        return pa.input_stream(self.open_file(), compression=self._compression)
+
+    def head(self, size_bytes: int) -> bytes:
+        try:
+            with self.open() as stream:
+                return bytes(stream.read(size_bytes))
+        except (pa.ArrowException, OSError) as error:
+            raise unreadable(str(self), error) from None
+
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, bytes]]:
+        """For each offset and size, ascending, that offset and its decompressed bytes."""
+        at = 0
+        with self.open() if self._compression else self.open_file() as stream:
+            for offset, size_bytes in ranges:
+                while self._compression and at < offset and (skipped := stream.read(min(offset - at, _SKIP_BYTES))):
+                    at += len(skipped)
+                if not self._compression:
+                    stream.seek(offset)
+                content = stream.read(size_bytes)
+                if len(content) < size_bytes:
+                    raise TickgateError(f"{self} shrank while being read; try again once it is written")
+                at = offset + size_bytes
+                yield offset, content
+
+    @property
+    def _compression(self) -> str | None:
+        return _COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
+
+
+def list_files(store: Store) -> list[str]:
+    """Every file below a folder, in name order, but for hidden ones and markers such as `_SUCCESS`."""
+    if store.is_local:
+        paths = [path.relative_to(store.uri).as_posix() for path in Path(store.uri).rglob("*") if path.is_file()]
+    else:
+        from deltalake.fs import DeltaStorageHandler
+
+        everything = FileSelector("", allow_not_found=True, recursive=True)
+        entries = DeltaStorageHandler(store.uri, dict(store.options)).get_file_info_selector(everything)
+        paths = [entry.path for entry in entries if entry.type == FileType.File]
+    return sorted(path for path in paths if not any(part.startswith((".", "_")) for part in path.split("/")))
+
+
+def unreadable(name: str, error: Exception) -> TickgateError:
+    return TickgateError(f"cannot read {name}: {' '.join(str(error).split())[:300]}")

@@ -1,0 +1,123 @@
+"""A column of times, however a file holds them, as one of the raw temporal types."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gateway.kdb.types import DAY_NS, to_text
+from gateway.sources import time_kernel as kernel
+
+NO_VALUE = ("", "0n", "0np", "0nn", "0nd", "0nt", "0nz", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "\\n")
+"""How programs write a missing number or time, in lower case."""
+
+_EXAMPLES = "2024-01-31T09:30:00.5, 2024.01.31D09:30:00.5, 09:30:00.5, or as a Unix time from 1990 to 2100"
+_TYPE_AND_FORMS = [
+    (pa.date32(), [kernel.DATE]),
+    (pa.timestamp("ns"), [kernel.DATE, kernel.ZONELESS]),
+    (pa.timestamp("ns", "UTC"), [kernel.ZONED, kernel.EPOCH]),
+    (pa.duration("ns"), [kernel.TIME_OF_DAY]),
+]
+
+
+class BadValue(Exception):
+    """A value that its column cannot hold. Whoever knows the file turns `row` into a place in it."""
+
+    def __init__(self, row: int, value: object, fault: str) -> None:
+        shown = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+        super().__init__(f"{shown[:80]!r} {fault}")
+        self.row = row
+
+
+def to_times(column: pa.Array, epochs: bool = True) -> pa.Array:
+    """A timestamp[ns] (zoneless or UTC), duration[ns] or date32 column, from text, numbers or other temporal types."""
+    kind = column.type
+    if pa.types.is_timestamp(kind):
+        return column.cast(pa.timestamp("ns", kind.tz and "UTC"))
+    if pa.types.is_time(kind):
+        return column.cast(pa.time64("ns")).view(pa.duration("ns"))
+    if pa.types.is_duration(kind):
+        return column.cast(pa.duration("ns"))
+    if pa.types.is_date(kind):
+        return column.cast(pa.date32())
+    if pa.types.is_integer(kind) and (in_one_unit := _from_epochs(column)) is not None:
+        return in_one_unit
+    if pa.types.is_floating(kind):  # A float near 1e9 is good to a microsecond; its binary tail is noise.
+        column = column.cast(pa.float64()).cast(pa.decimal128(38, 6))
+    return _from_text(column if kind == pa.binary() else column.cast(pa.string()).view(pa.binary()), epochs)
+
+
+def stored_values(column: pa.Array) -> NDArray[Any]:
+    """A temporal column's integers, with anything under its nulls. Unlike `to_numpy`, it imports no pandas."""
+    dtype = np.dtype(f"i{column.type.byte_width}")
+    return np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+
+
+def from_values(kind: pa.DataType, values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(kind, len(values), [bitmap, pa.py_buffer(values)])
+
+
+def flags(column: pa.Array) -> NDArray[np.bool_]:
+    """A boolean column that has no nulls."""
+    return stored_values(column.cast(pa.int8())).view(np.bool_)
+
+
+def _from_epochs(column: pa.Array) -> pa.Array | None:
+    least, most = (bound.as_py() for bound in pc.min_max(column).values())
+    for unit, per_second in (("s", 1), ("ms", 10**3), ("us", 10**6), ("ns", 10**9)):
+        if least and kernel.FIRST_EPOCH_S * per_second <= least and most < kernel.LAST_EPOCH_S * per_second:
+            return to_times(column.cast(pa.int64()).view(pa.timestamp(unit, "UTC")))
+    return None
+
+
+def _from_text(column: pa.Array, epochs: bool) -> pa.Array:
+    if column.null_count:
+        column = column.fill_null(b"")
+    ns, forms, seen = _parse(column, kernel.YEAR_FIRST)
+    if kernel.BAD in seen:
+        ns, forms, seen = _parse_unusual(column)
+    if kernel.EPOCH in seen and not epochs:
+        raise BadValue(0, column[0].as_py(), "is a number")
+    valid = forms != kernel.EMPTY if kernel.EMPTY in seen else None
+    if seen <= {kernel.EMPTY}:
+        return pa.nulls(len(column))
+    for kind, allowed in _TYPE_AND_FORMS:
+        if seen <= {kernel.EMPTY, *allowed}:
+            return from_values(kind, (ns // DAY_NS).astype(np.int32) if kind == pa.date32() else ns, valid)
+    first = int(np.argmax(forms != kernel.EMPTY))
+    allowed = next(allowed for _, allowed in reversed(_TYPE_AND_FORMS) if forms[first] in allowed)
+    row = int(np.argmin(np.isin(forms, [kernel.EMPTY, *allowed])))
+    raise BadValue(
+        row,
+        column[row].as_py(),
+        f"is not written like {column[first].as_py().decode()!r}; give all times a date or none, and a zone or none",
+    )
+
+
+def _parse_unusual(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8], set[int]]:
+    """Allows for words that mean null, and for dates that end in their year, if the column shows their order."""
+    words = pc.ascii_lower(pc.ascii_trim_whitespace(to_text(column, Counter())))
+    column = pc.if_else(pc.is_in(words, pa.array(NO_VALUE)), b"", column)
+    readings = [_parse(column, order) for order in (kernel.DAY_FIRST, kernel.MONTH_FIRST)]
+    possible = [reading for reading in readings if kernel.BAD not in reading[2]]
+    if not possible:
+        row = max(int(np.argmax(forms == kernel.BAD)) for _, forms, _ in readings)
+        raise BadValue(row, column[row].as_py(), f"is not a time; write times as {_EXAMPLES}")
+    if (differs := possible[0][0] != possible[-1][0]).any():
+        row = int(np.argmax(differs))
+        raise BadValue(row, column[row].as_py(), "could have the day or the month first; write dates as 2024-01-31")
+    return possible[0]
+
+
+def _parse(column: pa.Array, order: int) -> tuple[NDArray[np.int64], NDArray[np.uint8], set[int]]:
+    _, offsets, text = column.buffers()
+    ns, forms = np.empty(len(column), np.int64), np.empty(len(column), np.uint8)
+    bounds = np.frombuffer(offsets, np.int32, len(column) + 1, column.offset * 4)
+    octets = np.frombuffer(text or b"", np.uint8)
+    bounds.flags.writeable = octets.flags.writeable = False  # One specialisation of the kernel, not four.
+    seen = kernel.parse_times(octets, bounds, order, ns, forms)
+    return ns, forms, {form for form in range(kernel.EPOCH + 1) if seen >> form & 1}
