@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lake.errors import LakeError, RivalWriter
+from lake.errors import LakeError, RivalWriter, TypeClash
 from lake.records import Gap, Reject
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ __all__ = [
     "Reject",
     "RivalWriter",
     "TickTable",
+    "TypeClash",
     "join_nanoseconds",
     "split_nanoseconds",
 ]

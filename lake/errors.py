@@ -7,3 +7,7 @@ class LakeError(Exception):
 
 class RivalWriter(LakeError):
     """Another daemon or export has written where this one meant to."""
+
+
+class TypeClash(LakeError):
+    """A column's values do not fit the type that the table has for it."""

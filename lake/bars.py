@@ -1,0 +1,146 @@
+"""Bar tables: one row a key. New bars are appended; revised ones are updated in place, on the change data feed."""
+
+import datetime as dt
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from deltalake import CommitProperties, DeltaTable
+
+from lake.bar_diff import Frontier, latest_versions, new_and_revised, without
+from lake.columns import DATE, conform, widen
+from lake.compaction import sorted_groups
+from lake.errors import LakeError
+from lake.log import Change
+from lake.nanoseconds import SUFFIX, split_nanoseconds
+from lake.parquet import Stage, contiguous, write_files
+from lake.scan import read_all, scan
+from lake.store import Store
+from lake.table import Table
+
+SPEC = "tickgate.bars"
+SYM = "sym"
+FINAL = "final"
+GONE = "_gone"
+FRONTIER_DATES = 4
+
+
+class BarTable(Table):
+    def __init__(self, store: Store, identity: Mapping[str, Any], key: Sequence[str], timezone: str | None) -> None:
+        super().__init__(store, "bars", timezone)
+        self._identity = json.dumps(identity, sort_keys=True)
+        (self._order,) = (name for name in key if name not in (DATE, SYM))  # `start`, or the number of an activity bar
+        self._key = [SYM, self._order]
+        self._frontiers: dict[dt.date, Frontier] = {}
+        self._frontiers_valid_at = -1
+
+    def upsert(self, bars: pa.Table | pa.RecordBatch) -> None:
+        """Stores closed bars. None replaces one with more trades, and a repeat commits nothing."""
+        bars = _closed(pa.table(bars))
+        for date in bars[DATE].unique().to_pylist():
+            of_date = latest_versions(bars.filter(pc.equal(bars[DATE], date)), self._key)
+            self._transact(partial(self._upsert, date, of_date))
+
+    def replace_date(self, date: dt.date, bars: pa.Table, keep: pa.Table | None = None) -> pa.Table:
+        """Makes these the date's bars, in one commit or none, and gives those that were new or different.
+
+        Bars whose key is in `keep` stay as they are, stored or not.
+        """
+        bars = latest_versions(_closed(bars), self._key)
+
+        def step() -> pa.Table:
+            wanted = self._fit(bars)
+            stored = read_all(self._store, self._log.files(date), wanted.schema)
+            if keep is not None and len(keep):
+                wanted, stored = without(wanted, keep, self._key), without(stored, keep, self._key)
+            new, revised = new_and_revised(wanted, stored, self._key, may_shrink=True)
+            self._frontiers.pop(date, None)
+            self._apply(date, new, revised, without(stored, wanted, self._key), Stage.LIVE if stored else Stage.SEALED)
+            return pa.concat_tables([new, revised])
+
+        return self._transact(step)
+
+    def read(self, date: dt.date, sym: str | None = None) -> pa.Table:
+        """A date's bars, in order of symbol and time. With no table yet, there are no columns either."""
+        schema, files = self._snapshot(date)
+        if schema is None:
+            return pa.table({})
+        bars = read_all(self._store, files, schema, None if sym is None else {SYM: (sym, sym)})
+        return bars.sort_by([(name, "ascending") for name in self._key])
+
+    def compact(self, date: dt.date) -> None:
+        self._compact(date, Stage.SEALED)
+
+    def _properties(self) -> dict[str, str]:
+        return super()._properties() | {SPEC: self._identity, "delta.enableChangeDataFeed": "true"}
+
+    def _check(self, recorded: Mapping[str, str]) -> None:
+        super()._check(recorded)
+        if recorded[SPEC] != self._identity:
+            was, now = json.loads(recorded[SPEC]), json.loads(self._identity)
+            changed = [name for name in sorted(was | now) if was.get(name) != now.get(name)]
+            details = "; ".join(f"{name} is {was.get(name)!r}, not {now.get(name)!r}" for name in changed)
+            raise LakeError(f"{self.uri} holds bars with other settings ({details}): give these another table name")
+
+    def _fit(self, bars: pa.Table) -> pa.Table:
+        return conform(bars, widen(self._log.schema, bars.schema, self.uri), self.uri)
+
+    def _upsert(self, date: dt.date, bars: pa.Table) -> None:
+        bars = self._fit(bars)
+        frontier = self._frontier(date, bars.schema)
+        behind = bars.filter(pc.invert(frontier.is_past(bars)))[self._order].cast(pa.int64())
+        stored = bars[:0]
+        if len(behind):
+            span = pc.min(behind).as_py(), pc.max(behind).as_py()
+            stored = read_all(self._store, self._log.files(date), bars.schema, {self._order: span})
+        new, revised = new_and_revised(bars, stored, self._key, may_shrink=False)
+        self._apply(date, new, revised, bars[:0], Stage.LIVE)
+        frontier.advance(new)
+
+    def _frontier(self, date: dt.date, schema: pa.Schema) -> Frontier:
+        if self._frontiers_valid_at != self._log.foreign_changes or len(self._frontiers) > FRONTIER_DATES:
+            self._frontiers.clear()
+            self._frontiers_valid_at = self._log.foreign_changes
+        if date not in self._frontiers:
+            frontier = Frontier(SYM, self._order)
+            for keys in scan(self._store, self._log.files(date), pa.schema(map(schema.field, self._key))):
+                frontier.advance(pa.table(keys))
+            self._frontiers[date] = frontier
+        return self._frontiers[date]
+
+    def _apply(self, date: dt.date, new: pa.Table, revised: pa.Table, gone: pa.Table, stage: Stage) -> None:
+        if len(revised) or len(gone):
+            self._admit(new.schema)
+            changes = pa.concat_tables([new, revised, gone])
+            changes = changes.append_column(GONE, pa.array(np.arange(len(changes)) >= len(changes) - len(gone)))
+            self._log.operate(partial(self._merge, date, changes))
+        elif len(new):
+            self._admit(new.schema)
+            groups = [contiguous(new)] if stage == Stage.LIVE else sorted_groups(contiguous(new))
+            self._log.commit(Change(write_files(self._store, date, groups, stage)))
+
+    def _merge(self, date: dt.date, changes: pa.Table, delta: DeltaTable, properties: CommitProperties) -> None:
+        """MERGE, because it alone writes the before and after rows of the change data feed."""
+        order = self._order + (SUFFIX if pa.types.is_timestamp(changes[self._order].type) else "")
+        source = split_nanoseconds(changes)
+        matches = f"t.{DATE} = '{date.isoformat()}' AND t.{SYM} = s.{SYM} AND t.{order} = s.{order}"
+        (
+            delta.merge(source, matches, "s", "t", streamed_exec=False, commit_properties=properties)
+            .when_matched_delete(f"s.{GONE}")
+            .when_matched_update_all(except_cols=[GONE])
+            .when_not_matched_insert_all(except_cols=[GONE])
+            .execute()
+        )
+
+
+def _closed(bars: pa.Table) -> pa.Table:
+    """The bars that belong in the lake, with symbols as plain strings, which Arrow can join on."""
+    if FINAL in bars.column_names:
+        bars = bars.filter(bars[FINAL]).drop_columns(FINAL)
+    if pa.types.is_dictionary(bars[SYM].type):
+        bars = bars.set_column(bars.column_names.index(SYM), SYM, bars[SYM].cast(pa.string()))
+    return bars

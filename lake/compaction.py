@@ -1,0 +1,54 @@
+"""Rewrites a date's small files as large ones, sorted by symbol and time, in bounded memory."""
+
+import datetime as dt
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lake.columns import SEQ, symbol_column, time_column
+from lake.parquet import DataFile, Stage, contiguous, discard, gather, write_files
+from lake.scan import scan, take_in_parts
+from lake.store import Store
+
+STRETCH_BYTES = 160 << 20  # of rows in memory; sorting them takes about as much again
+STRETCH_ROWS = 1 << 23
+GROUP_ROWS = 1 << 18  # small enough that a query for one symbol skips most of a file
+
+
+def rewrite(store: Store, date: dt.date, files: list[DataFile], schema: pa.Schema, stage: Stage) -> list[DataFile]:
+    """New, uncommitted files with the same rows. Each holds one stretch of the feed, sorted on its own.
+
+    So a query for a span of time skips whole files, a query for a symbol skips row groups, and a reader can put the
+    rows back in `_seq` order a file at a time.
+    """
+    written: list[DataFile] = []
+    batches = scan(store, files, schema, by_seq=SEQ in schema.names)
+    try:
+        for stretch in map(contiguous, gather(batches, STRETCH_ROWS, STRETCH_BYTES)):
+            written += write_files(store, date, sorted_groups(stretch), stage, file_bytes=math.inf)
+            del stretch  # before the next one is gathered
+    except BaseException:
+        discard(store, written)
+        raise
+    return written
+
+
+def sorted_groups(rows: pa.Table) -> Iterator[pa.Table]:
+    """Row groups in order of symbol, then time, then arrival. `rows` has one chunk a column."""
+    keys = []
+    if time := time_column(rows.schema):
+        keys.append(rows[time].cast(pa.int64()).fill_null(0).to_numpy())
+    if symbol := symbol_column(rows.schema):
+        keys.append(_ranks(rows[symbol].chunk(0)))
+    return take_in_parts(rows, np.lexsort(keys) if keys else np.arange(len(rows)), GROUP_ROWS)
+
+
+def _ranks(symbols: pa.Array) -> np.ndarray:
+    """Each row's place in the alphabet of symbols, in the narrowest type, since numpy radix-sorts 16 bits."""
+    encoded = symbols.dictionary_encode()
+    count = len(encoded.dictionary)
+    ranks = np.append(pc.rank(encoded.dictionary).to_numpy(), 0).astype(np.min_scalar_type(count))
+    return np.asarray(ranks[encoded.indices.fill_null(count).to_numpy()])

@@ -1,0 +1,96 @@
+"""`_rejects` and `_gaps`: what could not be stored or recovered, each record once however often it is reported."""
+
+import datetime as dt
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lake.columns import DATE
+from lake.log import Change
+from lake.nanoseconds import NANOSECONDS
+from lake.parquet import DataFile, Stage, write_files
+from lake.records import Gap, Reject
+from lake.scan import read_all, scan
+from lake.store import Store
+from lake.table import Table
+
+ID = pa.field("_id", pa.int64())
+REJECT_COLUMNS = {
+    DATE: pa.date32(),
+    "table": pa.string(),
+    "seq": pa.int64(),
+    "rows": pa.int64(),
+    "reason": pa.string(),
+    "content": pa.string(),
+}
+GAP_COLUMNS = {
+    DATE: pa.date32(),
+    "table": pa.string(),
+    "sink": pa.string(),
+    "start": NANOSECONDS,
+    "end": NANOSECONDS,
+    "reason": pa.string(),
+    "first_seq": pa.int64(),
+    "next_seq": pa.int64(),
+}
+
+
+class Ledger(Table):
+    """Its columns are a record's fields, in order, and then a hash of them."""
+
+    def __init__(self, store: Store, kind: str, columns: dict[str, pa.DataType]) -> None:
+        super().__init__(store, kind)
+        self._schema = pa.schema(columns).append(ID)
+
+    def add(self, records: Iterable[Reject] | Iterable[Gap]) -> None:
+        by_date: dict[dt.date, dict[int, list[Any]]] = defaultdict(dict)
+        for record in records:
+            values = [_valid_text(value) for value in vars(record).values()]
+            digest = hashlib.blake2b(json.dumps(values, default=str).encode(), digest_size=8).digest()
+            by_date[record.date][int.from_bytes(digest, signed=True)] = values
+        for date, rows in by_date.items():
+            columns = [*zip(*rows.values(), strict=True), list(rows)]
+            self._transact(partial(self._add, date, pa.table(columns, self._schema)))
+
+    def _add(self, date: dt.date, rows: pa.Table) -> None:
+        stored = read_all(self._store, self._log.files(date), pa.schema([ID]))[ID.name]
+        repeats = stored.filter(pc.is_in(stored, rows[ID.name]))  # this way round, only the few new ids are hashed
+        if rows := rows.filter(pc.invert(pc.is_in(rows[ID.name], repeats))):
+            self._admit(self._schema)
+            self._log.commit(Change(self._write(date, rows)))
+
+    def _write(self, date: dt.date, rows: pa.Table) -> list[DataFile]:
+        return write_files(self._store, date, [rows] if rows else [], Stage.LIVE)
+
+
+class GapLedger(Ledger):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, "gaps", GAP_COLUMNS)
+
+    def of_table(self, table: str) -> list[Gap]:
+        gaps: list[Gap] = []
+        for batch in scan(self._store, self._transact(self._log.files), self._schema, {"table": (table, table)}):
+            columns = [column.cast(pa.int64()) if column.type == NANOSECONDS else column for column in batch.columns]
+            gaps += map(Gap, *(column.to_pylist() for column in columns[: len(GAP_COLUMNS)]))
+        return sorted(gaps, key=lambda gap: (gap.date, gap.start_ns, gap.end_ns))
+
+    def remove(self, table: str, date: dt.date) -> None:
+        def step() -> None:
+            files = self._log.files(date)
+            rows = read_all(self._store, files, self._schema)
+            kept = rows.filter(pc.or_(pc.not_equal(rows["table"], table), pc.not_equal(rows["sink"], "all")))
+            if len(kept) < len(rows):
+                self._log.commit(Change(self._write(date, kept), files))
+
+        self._transact(step)
+
+
+def _valid_text(value: Any) -> Any:
+    """A reject's content is by nature malformed, and must not be refused in its turn."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -1,0 +1,212 @@
+"""Writes a stream of rows as Parquet, with each column in the encoding that suits it."""
+
+import datetime as dt
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import chain, groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lake.columns import DATE, SEQ, SYMBOL, conform, symbol_column, widen
+from lake.nanoseconds import SUFFIX, split_columns, split_nanoseconds
+from lake.store import Store
+
+ROW_GROUP_ROWS = 1 << 20
+ROW_GROUP_BYTES = 48 << 20
+FILE_BYTES = 256 << 20
+SAMPLE_ROWS = 4096
+EPOCH = dt.datetime(1970, 1, 1)
+
+
+class Stage(StrEnum):
+    """How far along a file is. It starts the file's name, which is how compaction knows what is left to do."""
+
+    LIVE = "live"  # one commit's rows: soon rewritten, so cheap to encode rather than small
+    MERGED = "merged"  # many small commits of a date that is still open
+    SEALED = "sealed"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str
+    date: dt.date
+    size_bytes: int
+    rows: int
+    bounds: dict[str, tuple[Any, Any]]
+    """The least and greatest value of some stored columns."""
+    stats: str = ""
+    """The same as Delta's log wants them; only on files that are about to be committed."""
+
+    def is_at(self, *stages: Stage) -> bool:
+        return self.path.rpartition("/")[2].startswith(stages)
+
+
+def write_files(
+    store: Store, date: dt.date, groups: Iterable[pa.Table], stage: Stage, *, file_bytes: float = FILE_BYTES
+) -> list[DataFile]:
+    """Writes row groups into a date's folder, starting a new file when one is full or the columns change.
+
+    Nothing is committed. If the stream or a write fails, the files written so far are deleted.
+    """
+    files: list[DataFile] = []
+    try:
+        for _, alike in groupby(groups, lambda group: group.schema):
+            for first in alike:  # each file takes as many more of them as it has room for
+                path = f"{DATE}={date.isoformat()}/{stage}-{uuid.uuid4().hex}.parquet"
+                rest = (group.drop_columns(DATE) for group in alike)  # noqa: B031
+                with store.create(path) as sink:
+                    footer, size_bytes = encode(sink, first.drop_columns(DATE), rest, stage, file_bytes)
+                files.append(_describe(path, date, size_bytes, footer))
+    except BaseException:
+        discard(store, files)
+        raise
+    return files
+
+
+def discard(store: Store, files: Iterable[DataFile]) -> None:
+    for file in files:
+        store.delete(file.path)
+
+
+def encode(
+    sink: Any, first: pa.Table, rest: Iterable[pa.Table], stage: Stage, limit_bytes: float = float("inf")
+) -> tuple[pq.FileMetaData, int]:
+    """Writes one file, and gives its footer and size. Stops taking from `rest` once past `limit_bytes`."""
+    stream = pa.PythonFile(sink, "w")
+    stored = split_nanoseconds(first)
+    footers: list[pq.FileMetaData] = []
+    with pq.ParquetWriter(stream, stored.schema, metadata_collector=footers, **_encodings(stored, stage)) as writer:
+        for group in chain([stored], map(split_nanoseconds, rest)):
+            writer.write_table(group, row_group_size=len(group) or None)
+            if stream.tell() >= limit_bytes:
+                break
+    return footers[0], stream.tell()
+
+
+def row_groups(batches: Iterable[pa.RecordBatch], known: pa.Schema | None, where: str) -> Iterator[pa.Table]:
+    """Regroups batches of any size into row groups, each with the columns and types of all that came before."""
+    for incoming, alike in groupby(batches, lambda batch: batch.schema):
+        known = widen(known, incoming, where)
+        for gathered in gather(alike, ROW_GROUP_ROWS, ROW_GROUP_BYTES):
+            yield conform(contiguous(gathered), known, where)
+
+
+def gather(batches: Iterable[pa.RecordBatch], max_rows: int, max_bytes: int) -> Iterator[pa.Table]:
+    """Tables of `max_rows` rows, or fewer where they reach `max_bytes`. Copies nothing."""
+    held: list[pa.RecordBatch] = []
+    rows = size_bytes = 0
+    for batch in batches:
+        while len(batch):
+            row_bytes = batch.nbytes / len(batch)
+            room = min(max_rows - rows, int((max_bytes - size_bytes) / max(row_bytes, 1)) + 1)
+            held.append(batch[:room])
+            rows += len(held[-1])
+            size_bytes += int(len(held[-1]) * row_bytes)
+            batch = batch[room:]
+            if rows >= max_rows or size_bytes >= max_bytes:
+                yield _drain(held)
+                rows = size_bytes = 0
+    if held:
+        yield _drain(held)
+
+
+def _drain(held: list[pa.RecordBatch]) -> pa.Table:
+    table = pa.Table.from_batches(held)
+    held.clear()
+    return table
+
+
+def contiguous(rows: pa.Table) -> pa.Table:
+    """One chunk a column. The writer takes a lone dictionary as it is, but gives up on one that changes midway."""
+    rows = rows.combine_chunks()
+    for index, column in enumerate(rows.columns):
+        if column.type == SYMBOL and len(column) and len(column.chunk(0).dictionary) > len(column):
+            rows = rows.set_column(index, rows.field(index), column.cast(pa.string()).dictionary_encode())
+    return rows
+
+
+def _encodings(stored: pa.Table, stage: Stage) -> dict[str, Any]:
+    times = [name for name in split_columns(stored.schema) if not pa.types.is_list(stored[name].type)]
+    ordered = [*times, *(name + SUFFIX for name in times), *{SEQ, "bar"}.intersection(stored.column_names)]
+    packed: list[str] = []
+    dictionaries: list[str] = []
+    uncompressed: list[str] = []
+    for name, column in zip(stored.column_names, stored.columns, strict=True):
+        if pa.types.is_list(column.type):
+            continue
+        if pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type):
+            repeats = stage != Stage.LIVE and name not in ordered and _repeats(column)
+            (dictionaries if repeats else packed).append(name)
+        elif pa.types.is_floating(column.type) and stage == Stage.LIVE:
+            uncompressed.append(name)  # any codec costs several times the rest of the column's work
+        else:
+            dictionaries.append(name)
+    symbol = symbol_column(stored.schema)
+    if symbol and stage != Stage.LIVE and _is_clustered(stored[symbol]):
+        ordered.append(symbol)
+    codec = "snappy" if stage == Stage.LIVE else "zstd"
+    return {
+        "column_encoding": dict.fromkeys(packed, "DELTA_BINARY_PACKED"),
+        "use_dictionary": dictionaries,
+        "compression": {_leaf_path(field): "none" if field.name in uncompressed else codec for field in stored.schema},
+        "write_statistics": ordered,  # on other columns they cost time and let a reader skip nothing
+        "store_schema": False,  # or Arrow readers would see dictionaries where Delta says strings
+    }
+
+
+def _leaf_path(field: pa.Field) -> str:
+    path, kind = str(field.name), field.type
+    while pa.types.is_list(kind):
+        path, kind = path + ".list.element", kind.value_type
+    return path
+
+
+def _repeats(column: pa.ChunkedArray) -> bool:
+    sample = column[:SAMPLE_ROWS]
+    return len(sample.unique()) * 8 < len(sample)
+
+
+def _is_clustered(column: pa.ChunkedArray) -> bool:
+    """Whether equal values come together, as in an HDB or after compaction."""
+    if not len(column):
+        return False
+    codes = column[:SAMPLE_ROWS].combine_chunks().dictionary_encode().indices.fill_null(-1).to_numpy()
+    return bool(np.count_nonzero(np.diff(codes)) < len(np.unique(codes)))
+
+
+def group_bounds(group: pq.RowGroupMetaData) -> dict[str, tuple[Any, Any]]:
+    """The least and greatest values that a row group records: text, or integers (a timestamp's microseconds)."""
+    bounds = {}
+    for column in map(group.column, range(group.num_columns)):
+        if column.is_stats_set and (stats := column.statistics).has_min_max:
+            text = stats.logical_type.type == "STRING"
+            bounds[column.path_in_schema] = (stats.min, stats.max) if text else (stats.min_raw, stats.max_raw)
+    return bounds
+
+
+def _describe(path: str, date: dt.date, size_bytes: int, footer: pq.FileMetaData) -> DataFile:
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+    spans = [group_bounds(group) for group in groups]
+    bounds = {}
+    stats: dict[str, Any] = {"numRecords": footer.num_rows, "minValues": {}, "maxValues": {}, "nullCount": {}}
+    for index in range(footer.num_columns):
+        column = footer.schema.column(index)
+        if not all(column.path in span for span in spans):
+            continue
+        low, high = min(span[column.path][0] for span in spans), max(span[column.path][1] for span in spans)
+        bounds[column.path] = low, high
+        if column.logical_type.type == "TIMESTAMP":
+            low, high = _milliseconds_text(low // 1000), _milliseconds_text(-(-high // 1000))
+        stats["minValues"][column.path], stats["maxValues"][column.path] = low, high
+        stats["nullCount"][column.path] = sum(group.column(index).statistics.null_count for group in groups)
+    return DataFile(path, date, size_bytes, footer.num_rows, bounds, json.dumps(stats, separators=(",", ":")))
+
+
+def _milliseconds_text(epoch_ms: int) -> str:
+    return (EPOCH + dt.timedelta(milliseconds=epoch_ms)).isoformat(timespec="milliseconds") + "Z"

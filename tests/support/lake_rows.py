@@ -1,0 +1,60 @@
+"""Ticks and bars for the lake's tests, and readers of a table that share no code with ours."""
+
+import datetime as dt
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+DAY = dt.date(2024, 3, 1)
+NEXT_DAY = dt.date(2024, 3, 2)
+OPEN_NS = 1_709_285_400 * 10**9
+MINUTE_NS = 60 * 10**9
+NANOS = pa.timestamp("ns", "UTC")
+
+
+def ticks(first, stop, date=DAY, **extra):
+    """Rows that depend on their `_seq` alone, so any cut of a range gives the same ones."""
+    seq = np.arange(first, stop)
+    columns = {
+        "time": pa.array(OPEN_NS + seq * 1_000_003, NANOS),
+        "sym": pa.array([f"S{number * 7 % 5}" for number in seq], pa.string()).dictionary_encode(),
+        "price": 100 + seq / 4,
+        "size": seq % 9 * 100,
+    }
+    return pa.record_batch(columns | extra | {"date": pa.repeat(date, len(seq)), "_seq": seq})
+
+
+def bars(*rows, date=DAY):
+    """From (sym, minute, close, trades)."""
+    sym, minute, close, trades = zip(*rows, strict=True)
+    start = OPEN_NS + np.array(minute) * MINUTE_NS
+    return pa.table(
+        {
+            "date": pa.repeat(date, len(rows)),
+            "sym": pa.array(sym).dictionary_encode(),
+            "start": pa.array(start, NANOS),
+            "end": pa.array(start + MINUTE_NS, NANOS),
+            "close": pa.array(close, pa.float64()),
+            "trades": trades,
+        }
+    )
+
+
+def plain(batches):
+    """One table, with symbols as strings, for comparing."""
+    table = pa.concat_tables(map(pa.table, batches), promote_options="default")
+    text = [field.with_type(pa.string()) if pa.types.is_dictionary(field.type) else field for field in table.schema]
+    return table.cast(pa.schema(text)).combine_chunks()
+
+
+def stored_seqs(uri, storage_options=None):
+    return sorted(pl.read_delta(str(uri), storage_options=storage_options)["_seq"])
+
+
+def commits(folder):
+    """Each commit of a local table, as its list of actions."""
+    entries = sorted(Path(folder, "_delta_log").glob("[0-9]*.json"))
+    return [[json.loads(line) for line in entry.read_text().splitlines()] for entry in entries]
