@@ -112,7 +112,22 @@ def _serve():
         key = int(explicit_hash_key or int(hashlib.md5(partition_key.encode()).hexdigest(), 16))
         return next(s for s in stream.shards.values() if s.is_open and s.starting_hash <= key <= s.ending_hash)
 
-    # After a reshard moto goes on writing to the closed parents; Kinesis writes to their children.
+    def leaving_records_in_place(reshard):
+        def resharded(stream, *args, **kwargs):
+            held = [(shard, shard.records) for shard in stream.shards.values()]
+            for shard, _ in held:
+                shard.records = {}
+            try:
+                reshard(stream, *args, **kwargs)
+            finally:
+                for shard, records in held:
+                    shard.records = records
+
+        return resharded
+
+    # After a reshard, Kinesis leaves old records in the closed parents and writes to their children. moto does neither.
+    Stream.split_shard = leaving_records_in_place(Stream.split_shard)
+    Stream.merge_shards = leaving_records_in_place(Stream.merge_shards)
     Stream.get_shard_for_key = open_shard_for_key
     moto, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
 

@@ -1,0 +1,149 @@
+"""The two Kinesis calls that we make, through boto3, with each failure as one line."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from pybase64 import b64encode
+
+from gateway.config import KinesisSettings
+from gateway.errors import ConfigError, TickgateError
+from gateway.sinks.kinesis.records import Address, Data
+
+CONNECT_TIMEOUT_S = 5.0
+READ_TIMEOUT_S = 10.0
+MAX_CONNECTIONS = 8
+THROTTLE_CODES = {
+    "KMSThrottlingException",
+    "LimitExceededException",
+    "ProvisionedThroughputExceededException",
+    "ThrottlingException",
+}
+_CREDENTIAL_CODES = {
+    "ExpiredTokenException",
+    "IncompleteSignatureException",
+    "InvalidClientTokenId",
+    "InvalidSignatureException",
+    "UnrecognizedClientException",
+}
+_STREAM_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,128}")
+
+
+class KinesisUnavailable(TickgateError):
+    """A call failed in a way that may pass."""
+
+
+class Throttled(KinesisUnavailable):
+    """The call came too fast."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    open_shards: int
+    is_on_demand: bool
+    ignores_keys: bool
+    max_record_bytes: int
+
+
+class KinesisClient:
+    """Safe to share between threads. It never retries: only the caller knows the order that retries must keep."""
+
+    def __init__(self, settings: KinesisSettings) -> None:
+        config = Config(
+            connect_timeout=CONNECT_TIMEOUT_S,
+            read_timeout=READ_TIMEOUT_S,
+            retries={"mode": "standard", "total_max_attempts": 1},
+            max_pool_connections=MAX_CONNECTIONS,
+            tcp_keepalive=True,
+            parameter_validation=False,  # PutRecords gets its records through _use_our_body
+        )
+        try:
+            session = boto3.Session(region_name=settings.region)
+            self._boto = session.client("kinesis", endpoint_url=settings.endpoint_url, config=config)
+        except exceptions.NoRegionError:
+            raise ConfigError("Kinesis has no region: set kinesis.region, or AWS_DEFAULT_REGION") from None
+        except (exceptions.CredentialRetrievalError, exceptions.ConnectionError) as error:
+            raise KinesisUnavailable(f"cannot get AWS credentials: {_first_line(error)}") from None
+        except exceptions.BotoCoreError as error:
+            raise ConfigError(f"Kinesis: {_first_line(error)} (check kinesis.region and the AWS settings)") from None
+        except ValueError:
+            raise ConfigError("kinesis.endpoint_url must be a URL, such as http://127.0.0.1:4566") from None
+        self._boto.meta.events.register("provide-client-params.kinesis.PutRecords", _hold_our_body)
+        self._boto.meta.events.register("before-call.kinesis.PutRecords", _use_our_body)
+
+    def describe(self, name: str) -> Stream:
+        if not _STREAM_NAME.fullmatch(name):
+            raise ConfigError(
+                f"kinesis.stream: {name!r} is no stream name; use up to 128 letters, digits, _ . - and {{table}}"
+            )
+        with self._explained(name, "DescribeStreamSummary"):
+            summary = self._boto.describe_stream_summary(StreamName=name)["StreamDescriptionSummary"]
+        if summary["StreamStatus"] not in ("ACTIVE", "UPDATING"):
+            raise KinesisUnavailable(f"Kinesis stream {name} is {summary['StreamStatus']}; wait until it is ACTIVE")
+        return Stream(
+            name,
+            open_shards=summary["OpenShardCount"],
+            is_on_demand=summary.get("StreamModeDetails", {}).get("StreamMode") == "ON_DEMAND",
+            ignores_keys=summary.get("RecordDistributionStrategy") == "AUTO",
+            max_record_bytes=summary.get("MaxRecordSizeInKiB", 1024) * 1024,
+        )
+
+    def put(self, name: str, data: Sequence[Data], addresses: Sequence[Address]) -> list[str | None]:
+        """One PutRecords call. Gives each record's error code, or None where it was stored."""
+        parts: list[bytes] = [b'{"StreamName":"%b","Records":[' % name.encode()]
+        for content, address in zip(data, addresses, strict=True):
+            parts += (b'{"Data":"', b64encode(content), b'",', address.members, b"},")
+        parts[-1] = b"}]}"
+        with self._explained(name, "PutRecords"):
+            results = self._boto.put_records(StreamName=name, Body=b"".join(parts)).get("Records", [])
+        if len(results) != len(data):
+            raise KinesisUnavailable(f"Kinesis stream {name} answered for {len(results)} of {len(data)} records")
+        return [None if "SequenceNumber" in result else result.get("ErrorCode", "no answer") for result in results]
+
+    def close(self) -> None:
+        self._boto.close()
+
+    @contextmanager
+    def _explained(self, name: str, operation: str) -> Iterator[None]:
+        where = f"Kinesis stream {name} in {self._boto.meta.region_name}"
+        try:
+            yield
+        except exceptions.NoCredentialsError:
+            raise ConfigError(f"{where}: no AWS credentials; give this host a role, or set AWS_PROFILE") from None
+        except exceptions.ClientError as error:
+            raise _refusal(where, operation, error.response.get("Error", {})) from None
+        except (exceptions.BotoCoreError, OSError) as error:
+            raise KinesisUnavailable(f"{where}: {_first_line(error)}") from None
+
+
+def _refusal(where: str, operation: str, error: dict[str, str]) -> TickgateError:
+    code = error.get("Code") or "an error"
+    if code == "ResourceNotFoundException":
+        return ConfigError(f"{where} does not exist; create it, or correct kinesis.stream or kinesis.region")
+    if code in ("AccessDenied", "AccessDeniedException"):
+        return ConfigError(f"{where}: access denied; allow this role kinesis:{operation} on the stream")
+    if code in _CREDENTIAL_CODES:  # their messages can quote the session token
+        return ConfigError(f"{where}: AWS refused the credentials ({code}); renew them, and check this host's clock")
+    if code in THROTTLE_CODES:
+        return Throttled(f"{where} is throttled ({code}); if this lasts, add shards or use the jsonl.gz format")
+    return KinesisUnavailable(f"{where}: {operation} failed with {code}: {_first_line(error.get('Message', ''))}")
+
+
+def _first_line(message: object) -> str:
+    return str(message).partition("\n")[0][:300]
+
+
+# boto3 would pass the base64 text through json.dumps, which costs more than writing the rows did. These two hooks
+# hand it the finished body, and leave it the endpoint, credentials, signature and connection.
+def _hold_our_body(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
+    context["tickgate_body"] = params.pop("Body")
+
+
+def _use_our_body(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
+    params["body"] = context.pop("tickgate_body")

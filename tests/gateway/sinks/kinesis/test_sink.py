@@ -1,0 +1,320 @@
+import datetime as dt
+import hashlib
+import random
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from gateway.config import KinesisSettings
+from gateway.errors import ConfigError
+from gateway.sinks.kinesis import KinesisSink, KinesisUnavailable, client, delivery, records, sink
+from gateway.status import SinkStatus
+from tests.support.aws import first_deliveries, moto_server, rows_of
+from tests.support.fault_proxy import FaultProxy
+
+DATE = dt.date(2027, 1, 4)
+OPEN_NS = 1_799_073_000_000_000_001
+FORMATS = ["jsonl", "jsonl.gz", "json"]
+PACKED = FORMATS[:2]
+NEVER = threading.Event()
+
+
+@pytest.fixture(scope="module")
+def aws():
+    with moto_server() as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(aws):
+    with FaultProxy(aws.url) as running:
+        yield running
+
+
+@pytest.fixture
+def status():
+    return SinkStatus()
+
+
+@pytest.fixture
+def connect(proxy, status):
+    sinks = []
+
+    def connect(stream, **settings):
+        sinks.append(KinesisSink(KinesisSettings(**{"stream": stream, "endpoint_url": proxy.url, **settings}), status))
+        return sinks[-1]
+
+    yield connect
+    for each in sinks:
+        each.close()
+
+
+@pytest.fixture
+def small_records(monkeypatch):
+    """So that a few rows make many records in each lane, and retries come quickly."""
+    monkeypatch.setattr(records, "PACKED_BYTES", 2000)
+    monkeypatch.setattr(records, "PACKED_BYTES_BEFORE_GZIP", 2000)
+    monkeypatch.setattr(delivery, "MAX_PAUSE_WHILE_PROGRESSING_S", 0.001)
+
+
+def ticks(count, first=0, symbols=40, **more):
+    seq = np.arange(first, first + count)
+    columns = {
+        "time": pa.array(OPEN_NS + seq, pa.timestamp("ns", "UTC")),
+        "sym": pa.array([f"S{n % symbols}" for n in seq]).dictionary_encode(),
+        "price": seq / 4,
+    }
+    return pa.record_batch(columns | more | {"date": [DATE] * count, "_seq": seq})
+
+
+def assert_all_arrived(rows, count, in_order=True):
+    rows = first_deliveries(rows)
+    assert sorted((row["_seq"], row["time_ns"], row["price"]) for row in rows) == [
+        (seq, OPEN_NS + seq, seq / 4) for seq in range(count)
+    ]
+    by_symbol = defaultdict(list)
+    for row in rows:
+        by_symbol[row["sym"]].append(row["_seq"])
+    assert not in_order or all(seqs == sorted(seqs) for seqs in by_symbol.values())
+
+
+def puts(proxy):
+    return [call.request["Records"] for call in proxy.calls if call.action == "kinesis:PutRecords"]
+
+
+def wait_until(condition):
+    deadline_s = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline_s
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def in_background():
+    give_up = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda kinesis, batches: (pool.submit(kinesis.send, batches, give_up), give_up)
+        give_up.set()
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_row_arrives_once_on_the_shard_of_its_symbol(aws, connect, status, form):
+    stream = aws.create_stream(shards=3)
+    assert connect(stream, format=form).send([("trade", ticks(700)), ("trade", ticks(600, 700))], NEVER)
+    rows = aws.read_rows(stream, "trade")
+    assert len(rows) == status.rows == 1300
+    assert_all_arrived(rows, 1300, in_order=form in PACKED)
+    for record in aws.read_records(stream):
+        assert record["Data"].startswith(b"\x1f\x8b") == (form == "jsonl.gz")
+        for row in rows_of(record["Data"]):
+            assert int(record["ShardId"][-1]) == int(hashlib.md5(row["sym"].encode()).hexdigest(), 16) * 3 >> 128
+            assert form in PACKED or record["PartitionKey"] == row["sym"]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_failed_records_alone_are_retried_and_keep_their_order(aws, proxy, connect, status, small_records, form):
+    stream = aws.create_stream(shards=2)
+    proxy.record_failure_rate = 0.3
+    assert connect(stream, format=form).send([("trade", ticks(1200))], NEVER)
+    rows = aws.read_rows(stream)
+    assert len(rows) == 1200
+    assert_all_arrived(rows, 1200, in_order=form in PACKED)
+    assert proxy.failed_records and status.errors and status.last_error is None
+
+
+def test_calls_side_by_side_keep_each_lane_in_order(aws, proxy, connect, small_records, monkeypatch):
+    monkeypatch.setattr(delivery, "MAX_CALL_RECORDS", 4)
+    monkeypatch.setattr(sink, "_CHUNK_CELLS", 2500)
+    stream = aws.create_stream(shards=2)
+    proxy.record_failure_rate = 0.2
+    assert connect(stream).send([("trade", ticks(1200))], NEVER)
+    assert_all_arrived(aws.read_rows(stream), 1200)
+
+
+@pytest.mark.parametrize("fault", ["outage", "error", "throttle", "deny", "lose_reply", "store_then_500"])
+def test_a_failed_call_is_repeated(aws, proxy, connect, status, small_records, fault):
+    stream = aws.create_stream()
+    proxy.inject(fault, "kinesis:DescribeStreamSummary", times=1)
+    proxy.inject(fault, "kinesis:PutRecords", times=2)
+    assert connect(stream).send([("trade", ticks(500))], NEVER)
+    rows = aws.read_rows(stream)
+    assert_all_arrived(rows, 500)
+    assert (len(rows) > 500) == (fault in ("lose_reply", "store_then_500"))
+    assert (status.errors, bool(status.throttles)) == ((0, True) if fault == "throttle" else (3, False))
+
+
+def test_a_call_that_times_out_and_lands_late_only_repeats_rows(aws, proxy, connect, small_records, monkeypatch):
+    monkeypatch.setattr(client, "READ_TIMEOUT_S", 2.0)
+    stream = aws.create_stream()
+    stall = proxy.inject("stall", "kinesis:PutRecords", times=1)
+    assert connect(stream).send([("trade", ticks(500))], NEVER)
+    stall.end()
+    wait_until(lambda: len(aws.read_rows(stream)) > 500)
+    assert_all_arrived(aws.read_rows(stream), 500)
+
+
+@pytest.mark.parametrize("action", ["kinesis:DescribeStreamSummary", "kinesis:PutRecords"])
+def test_giving_up_does_not_wait_for_a_stalled_call(aws, proxy, connect, status, in_background, monkeypatch, action):
+    monkeypatch.setattr(client, "READ_TIMEOUT_S", 3600)
+    stall = proxy.inject("stall", action)
+    sending, give_up = in_background(connect(aws.create_stream()), [("trade", ticks(5))])
+    wait_until(lambda: stall.hits)
+    give_up.set()
+    assert sending.result(60) is False
+    assert status.rows == 0
+
+
+def test_a_throttled_shard_gets_everything_in_order(aws, proxy, connect, status):
+    stream = aws.create_stream()
+    proxy.shard_limits = True
+    assert connect(stream).send([("trade", ticks(2000, note=["x" * 800] * 2000))], NEVER)
+    assert_all_arrived(aws.read_rows(stream), 2000)
+    assert status.throttles == proxy.throttled_records > 0
+    assert status.errors == 0
+
+
+@pytest.mark.parametrize("form", ["jsonl", "json"])
+def test_calls_keep_within_the_limits_on_count_and_size(aws, proxy, connect, form):
+    stream = aws.create_stream()
+    batches = [("trade", ticks(1100, symbols=1100)), ("news", ticks(12, story=["x" * 900_000] * 12))]
+    assert connect(stream, format=form, lanes=4000).send(batches, NEVER)
+    assert len(aws.read_rows(stream)) == 1112
+    assert max(map(len, puts(proxy))) <= 500
+    assert max(sum(record["size"] for record in call) for call in puts(proxy)) <= 5 * 2**20
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_row_too_large_for_any_record_is_rejected_and_the_rest_go_on(aws, connect, status, form):
+    stream, story = aws.create_stream(), random.Random(0).randbytes(1_200_000).hex()
+    kinesis = connect(stream, format=form)
+    assert kinesis.send([("news", ticks(3, symbols=1, story=["a", story, "b"]))], NEVER)
+    assert kinesis.send([("news", ticks(1, first=3, story=[story]))], NEVER)
+    assert sorted(row["story"] for row in aws.read_rows(stream)) == ["a", "b"]
+    assert [(r.date, r.table, r.seq, r.rows) for r in kinesis.rejects] == [(DATE, "news", 1, 1), (DATE, "news", 3, 1)]
+    assert story in kinesis.rejects[0].content and "1,048,576" in kinesis.rejects[0].reason
+    assert status.rows == 2
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_bars_last_version_arrives_last(aws, proxy, connect, small_records, form):
+    stream = aws.create_stream()
+    proxy.record_failure_rate = 0.3
+    start = pa.array([OPEN_NS] * 60, pa.timestamp("ns", "UTC"))
+    bars = {"date": [DATE] * 60, "sym": [f"S{n}" for n in range(60)], "start": start, "trades": [7] * 60}
+    versions = [("trade_1m", pa.record_batch(bars | {"final": [final] * 60})) for final in (False, True)]
+    assert connect(stream, format=form).send(versions, NEVER)
+    assert {row["sym"]: row["final"] for row in aws.read_rows(stream)} == dict.fromkeys(bars["sym"], True)
+
+
+@pytest.mark.parametrize("form", ["jsonl", "json"])
+def test_odd_symbols_and_changing_columns(aws, connect, form):
+    stream, symbols = aws.create_stream(), ["", None, 'é"\\', "L" * 300]
+    batches = [
+        ("trade", ticks(4, sym=symbols)),
+        ("trade", ticks(0)),
+        ("beat", ticks(1).drop_columns("sym")),
+        ("trade", ticks(1, 4, venue=["N"])),
+    ]
+    assert connect(stream, format=form).send(batches, NEVER)
+    rows = sorted(aws.read_rows(stream), key=lambda row: (row["_table"], row["_seq"]))
+    assert [row.get("sym") for row in rows] == [None, *symbols, "S4"]
+    assert rows[-1]["venue"] == "N"
+    if form == "json":
+        keys = {record["PartitionKey"] for record in aws.read_records(stream)}
+        assert keys == {"trade", "beat", 'é"\\', "L" * 256, "S4"}
+
+
+def test_lanes_follow_a_reshard_and_order_holds_from_parent_to_child(aws, connect, monkeypatch):
+    stream = aws.create_stream(shards=4)
+    kinesis = connect(stream)
+    assert kinesis.send([("trade", ticks(1000, symbols=500))], NEVER)
+    aws.client("kinesis").update_shard_count(StreamName=stream, TargetShardCount=8, ScalingType="UNIFORM_SCALING")
+    assert kinesis.send([("trade", ticks(1000, 1000, symbols=500))], NEVER)
+    monkeypatch.setattr(sink, "DESCRIBE_EVERY_S", 0)
+    assert kinesis.send([("trade", ticks(1000, 2000, symbols=500))], NEVER)
+    assert_all_arrived(aws.read_rows(stream), 3000)
+    stored = aws.read_records(stream)
+    assert len({record["ShardId"] for record in stored}) == 4 + 8
+    assert len({record["PartitionKey"] for record in stored}) == 32
+
+
+@pytest.mark.parametrize(
+    ("shards", "is_on_demand", "lanes"), [(1, False, 16), (3, False, 24), (5, False, 20), (4, True, 16), (5, True, 32)]
+)
+def test_default_lanes(shards, is_on_demand, lanes):
+    assert sink.default_lanes(shards, is_on_demand) == lanes
+
+
+def test_a_stream_for_each_table_and_a_new_table_waits_for_its_own(aws, connect, status, in_background):
+    aws.create_stream("md-trade")
+    kinesis = connect("md-{table}")
+    assert [stream.name for stream in kinesis.open(["trade"])] == ["md-trade"]
+    sending, _ = in_background(kinesis, [("trade", ticks(3)), ("quote", ticks(2))])
+    wait_until(lambda: "md-quote in us-east-1 does not exist" in (status.last_error or ""))
+    aws.create_stream("md-quote")
+    assert sending.result(60)
+    assert [row["_table"] for row in aws.read_rows("md-trade")] == ["trade"] * 3
+    assert [row["_table"] for row in aws.read_rows("md-quote")] == ["quote"] * 2
+
+
+def test_a_stream_that_ignores_keys_is_refused_where_order_is_promised(aws, proxy, connect):
+    stream = aws.create_stream(shards=2)
+    proxy.ignores_partition_keys = True
+    with pytest.raises(ConfigError, match=f"{stream} ignores partition keys.*USER_PARTITION_KEY"):
+        connect(stream).open(["trade"])
+    assert connect(stream, format="json").open(["trade"])
+    assert not puts(proxy)
+
+
+def test_rows_wait_while_a_running_stream_ignores_keys(aws, proxy, connect, status, in_background, monkeypatch):
+    stream = aws.create_stream(shards=2)
+    kinesis = connect(stream)
+    kinesis.open(["trade"])
+    monkeypatch.setattr(sink, "DESCRIBE_EVERY_S", 0)
+    proxy.ignores_partition_keys = True
+    sending, _ = in_background(kinesis, [("trade", ticks(50))])
+    wait_until(lambda: status.errors > 1)
+    assert not puts(proxy)
+    proxy.ignores_partition_keys = False
+    assert sending.result(60)
+    assert_all_arrived(aws.read_rows(stream), 50)
+
+
+def test_a_failed_refresh_does_not_hold_rows_back(aws, proxy, connect, monkeypatch):
+    kinesis = connect(aws.create_stream())
+    kinesis.open([])
+    monkeypatch.setattr(sink, "DESCRIBE_EVERY_S", 0)
+    throttle = proxy.inject("throttle", "kinesis:DescribeStreamSummary")
+    assert kinesis.send([("trade", ticks(5))], NEVER)
+    assert throttle.hits == 1
+
+
+@pytest.mark.parametrize(
+    ("stream", "settings", "message"),
+    [
+        ("absent", {}, "stream absent in us-east-1 does not exist; create it"),
+        ('md-{tabel}"', {}, "is no stream name"),
+        ("absent", {"endpoint_url": "127.0.0.1:1"}, "kinesis.endpoint_url must be a URL"),
+        ("absent", {"region": "us east"}, "check kinesis.region"),
+    ],
+)
+def test_a_wrong_setting_is_named_in_one_line(connect, stream, settings, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        connect(stream, **settings).open(["trade"])
+    assert "\n" not in str(raised.value)
+
+
+def test_open_tells_a_refusal_from_an_outage(aws, proxy, connect):
+    kinesis = connect(aws.create_stream())
+    proxy.inject("deny", times=1)
+    proxy.inject("outage", times=1)
+    with pytest.raises(ConfigError, match="allow this role kinesis:DescribeStreamSummary"):
+        kinesis.open(["trade"])
+    with pytest.raises(KinesisUnavailable):
+        kinesis.open(["trade"])
+    assert kinesis.open(["trade"])[0].open_shards == 1
