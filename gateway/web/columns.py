@@ -35,5 +35,5 @@ def _as_text(column: pl.Series) -> pl.Series:
     elif column.dtype == pl.Binary:
         column = column.bin.encode("hex")
     elif column.dtype.is_nested():
-        column = pl.Series(column.name, list(map(str, column.to_list())))
+        column = pl.Series(column.name, ["" if items is None else str(items) for items in column.to_list()])
     return column.cast(pl.String).fill_null("")

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from aggregations.spec import USUAL_NAMES
+from gateway.errors import UsageError
+
 CONTENT_TYPE = "application/vnd.tickgate.frames.v1"
 HEADER = struct.Struct("<QQ")  # rows skipped just before this frame; bytes in its body
 HEARTBEAT_S = 1.0
@@ -16,23 +19,32 @@ def encode_frames(skipped_rows: int, batches: Sequence[pa.RecordBatch], symbols:
     parts: list[bytes | pa.Buffer] = [HEADER.pack(skipped_rows, 0)] if skipped_rows else []
     for _, run in itertools.groupby(batches, lambda batch: batch.schema):
         rows = pa.Table.from_batches(run)
-        rows = _of_symbols(rows, symbols) if symbols else rows
+        if symbols and (name := _symbol_column(rows.schema)):
+            rows = _of_symbols(rows, name, symbols)
         if rows.num_rows:
             body = _to_stream(_with_plain_symbols(rows).combine_chunks())
             parts += [HEADER.pack(0, body.size), body]
     return b"".join(parts)
 
 
-def decode_body(body: bytes) -> list[pa.RecordBatch]:
-    return list(pa.ipc.open_stream(body)) if body else []
+def decode_body(body: bytes, symbols: Sequence[str]) -> list[pa.RecordBatch]:
+    if not body:
+        return []
+    batches = pa.ipc.open_stream(body)
+    if symbols and not _symbol_column(batches.schema):
+        raise UsageError(f"the table has no symbol column to select by; it has {', '.join(batches.schema.names)}")
+    return list(batches)
 
 
-def _of_symbols(rows: pa.Table, symbols: Sequence[str]) -> pa.Table:
+def _symbol_column(schema: pa.Schema) -> str | None:
+    names = {field.name.lower(): field.name for field in schema if not pa.types.is_nested(field.type)}
+    return next((names[usual] for usual in USUAL_NAMES["sym"] if usual in names), None)
+
+
+def _of_symbols(rows: pa.Table, column: str, symbols: Sequence[str]) -> pa.Table:
     import pyarrow.compute as pc
 
-    if "sym" not in rows.schema.names:
-        return rows.slice(0, 0)
-    return rows.filter(pc.is_in(rows["sym"].cast(pa.string()), pa.array(symbols, pa.string())))
+    return rows.filter(pc.is_in(rows[column].cast(pa.string()), pa.array(symbols, pa.string())))
 
 
 def _with_plain_symbols(rows: pa.Table) -> pa.Table:

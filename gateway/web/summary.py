@@ -38,7 +38,11 @@ def _tables(report: Report) -> str:
 
 def _sinks(report: Report) -> str:
     rows = [
-        (name, f"{sink['lag_s']:,.1f} s", *(f"{sink[key]:,}" for key in ("rows", "backlog_rows", "errors", "throttles")))
+        (
+            name,
+            f"{sink['lag_s']:,.1f} s",
+            *(f"{sink[key]:,}" for key in ("rows", "backlog_rows", "errors", "throttles")),
+        )
         for name, sink in report["sinks"].items()
     ]
     return _aligned([("SINK", "LAG", "DELIVERED", "WAITING", "ERRORS", "THROTTLES"), *rows]) if rows else ""

@@ -1,7 +1,8 @@
-# Run by `promtool test rules`. A sample a minute.
+# Run by `promtool test rules`.
 rule_files: [../../infra/prometheus/alerts.yml]
 tests:
   - name: a healthy gateway with an old gap raises nothing
+    interval: 1m
     input_series:
       - {series: 'tickgate_ready{instance="a"}', values: 1x90}
       - {series: 'tickgate_start_timestamp_seconds{instance="a"}', values: 0x90}
@@ -19,6 +20,7 @@ tests:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 90m, exp_samples: []}
 
   - name: each fault raises its alert
+    interval: 1m
     input_series:
       - {series: 'tickgate_ready{instance="gone"}', values: 1 1 stale}
       - {series: 'tickgate_start_timestamp_seconds{instance="a"}', values: 0x30}

@@ -34,7 +34,7 @@ function showFeed(status) {
   const filling = status.journal_bytes > 0.8 * status.journal_max_bytes;
   fillList(byId("feed"), [
     ["Tickerplant", status.feed_address],
-    ["Clock less tick time", skew === undefined ? "–" : duration(skew), Math.abs(skew) > SLOW_S ? "warn" : ""],
+    ["Clock skew", skew === undefined ? "–" : duration(skew), Math.abs(skew) > SLOW_S ? "warn" : ""],
     ["Journal", `${bytes(status.journal_bytes)} of ${bytes(status.journal_max_bytes)}`, filling ? "warn" : ""],
     ["Reconnects", count(status.reconnects)],
     ["Running for", duration(status.uptime_s)],
@@ -49,7 +49,7 @@ function showRate(uptime, ticks) {
   byId("rate").textContent = count(+rate.toFixed(rate < 10 ? 1 : 0));
   rates = [...rates, rate].slice(-RATES_KEPT);
   const top = Math.max(1, ...rates);
-  const points = rates.map((each, index) => `${RATES_KEPT - rates.length + index},${20 - (19 * each) / top}`);
+  const points = rates.map((each, index) => `${index / Math.max(1, rates.length - 1)},${20 - (19 * each) / top}`);
   byId("rates").setAttribute("points", points.join(" "));
 }
 

@@ -1,6 +1,6 @@
 // Asks the gateway for its status and for one symbol's bars, over and over. Polling needs no repair after a break.
 
-import { showBars } from "./chart.js";
+import { showBars, zoomOut } from "./chart.js";
 import { showHealth } from "./health.js";
 import { SymbolSearch } from "./search.js";
 import { byId, element } from "./text.js";
@@ -37,6 +37,7 @@ function watch(table, sym) {
   if (table && sym !== null) history.replaceState(null, "", `?${new URLSearchParams({ table, sym })}`);
   document.title = sym ? `${sym} · tickgate` : "tickgate";
   byId("symbol").textContent = sym;
+  zoomOut();
   if (status) refreshBars();
 }
 
@@ -155,6 +156,7 @@ async function repeat(work, everyMs) {
 }
 
 byId("table").addEventListener("change", (event) => watch(event.target.value, watched.sym));
+byId("span").addEventListener("change", zoomOut);
 for (const id of ["span", "zone"]) byId(id).addEventListener("change", () => status && draw());
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
