@@ -1,4 +1,4 @@
-"""Ticks and bars to Kinesis, each at least once: `lines` writes JSON, `records` packs it, `delivery` puts it."""
+"""Ticks and bars to Kinesis, each at least once: `records` packs them, and `delivery` puts them."""
 
 from gateway.sinks.kinesis.client import KinesisUnavailable
 from gateway.sinks.kinesis.sink import KinesisSink

@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gateway.sinks.kinesis.lines import Lines, json_lines
-from lake import Reject
+from lake import Reject, split_nanoseconds
+from lake.text import to_json_lines
 
 FORMAT_VERSION = 1
 MAX_KEY_CHARACTERS = 256
@@ -31,6 +31,14 @@ _CACHED_SYMBOLS = 2**18
 
 TableRows = tuple[str, pa.RecordBatch]
 Data = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Line `i`, with its newline, is `text[offsets[i] : offsets[i + 1]]`."""
+
+    text: memoryview
+    offsets: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,14 @@ class Records:
         """As Kinesis counts them."""
         sizes = [len(data) + address.key_bytes for data, address in zip(self.data, self.addresses, strict=True)]
         return np.array(sizes, np.int64)
+
+
+def json_lines(table: str, rows: pa.RecordBatch) -> Lines:
+    """A line for each stamped tick or bar: the lake's columns, and `_table`."""
+    names = pa.repeat(pa.scalar(table, pa.string_view()), len(rows))
+    text = to_json_lines(split_nanoseconds(rows).append_column("_table", names))
+    line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1
+    return Lines(text, np.concatenate([[0], line_ends]))
 
 
 def row_records(batches: Iterable[TableRows]) -> Records:

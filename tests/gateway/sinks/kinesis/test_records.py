@@ -6,7 +6,7 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.sinks.kinesis.lines import json_lines
+from gateway.sinks.kinesis.records import json_lines
 from tests.support.aws import rows_of
 
 NANOSECONDS = pa.timestamp("ns", "UTC")
@@ -38,8 +38,8 @@ def test_a_tick_is_one_compact_line():
 
 def test_text_that_looks_like_a_wrapped_float_stays_text():
     texts = ['{"":"1.5"}', '{"":"Infinity"}', "{", '\\"', "a\nb\r\u2028\x00"]
-    rows = written(pa.record_batch({"": texts, "^.*$": texts, "ask": [math.inf, -math.inf, 1e300, None, math.nan]}))
-    assert [row[""] for row in rows] == [row["^.*$"] for row in rows] == texts
+    rows = written(pa.record_batch({"*": texts, "^.*$": texts, "ask": [math.inf, -math.inf, 1e300, None, math.nan]}))
+    assert [row["*"] for row in rows] == [row["^.*$"] for row in rows] == texts
     assert [row["ask"] for row in rows] == ["Infinity", "-Infinity", 1e300, None, None]
 
 
