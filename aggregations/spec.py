@@ -208,7 +208,9 @@ def check_zone(setting: str, name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError, TypeError):
-        raise BarError(f"{setting}: unknown zone {name!r}; give an IANA name like 'America/New_York' or 'UTC'") from None
+        raise BarError(
+            f"{setting}: unknown zone {name!r}; give an IANA name like 'America/New_York' or 'UTC'"
+        ) from None
 
 
 def _names(schema: "pa.Schema | Sequence[str]") -> list[str]:
