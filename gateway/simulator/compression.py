@@ -11,7 +11,7 @@ _HEADER_BYTES = 8
 _LONGEST_COPY = 257
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def compress_messages(data: Bytes, offsets: NDArray[np.int64]) -> Bytes:
     """The messages back to back, each compressed where kdb+ would."""
     out = np.empty(offsets[-1] - offsets[0], np.uint8)
@@ -27,7 +27,7 @@ def compress_messages(data: Bytes, offsets: NDArray[np.int64]) -> Bytes:
     return out[:end]
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def _compress(message: Bytes, out: Bytes) -> int:
     """Writes the compressed message and gives its size, or 0 if `out` is too small."""
     pair_at = np.zeros(256, np.int64)  # by the XOR of two adjacent bytes, where the reader last saw them

@@ -15,6 +15,7 @@ from gateway.simulator.updates import Update
 
 _STEP_ROWS = 100_000
 _PAUSE_S = 0.002
+_CLOCK_S = 0.25
 _FLAT_OUT_UNSENT_BYTES = 32 * 2**20
 
 
@@ -71,10 +72,15 @@ async def wait_for_subscriber(plant: Tickerplant) -> None:
 
 
 async def follow_clock(plant: Tickerplant) -> None:
-    """Ends the day at midnight, as tick.q's timer does."""
+    """Ends the day at midnight and TorQ's period on the hour, as their timers do, whether or not ticks come."""
+    hour = plant.behaviour.clock().hour
     while True:
-        await asyncio.sleep(1)
-        plant.advance_to(plant.behaviour.clock().date())
+        await asyncio.sleep(_CLOCK_S)
+        now = plant.behaviour.clock()
+        if now.hour != hour and now.date() == plant.date and plant.behaviour.flavour == "segmented":
+            plant.end_period()
+        hour = now.hour
+        plant.advance_to(now.date())
 
 
 def _publish(plant: Tickerplant, step: Step, rows_per_message: int) -> int:

@@ -1,6 +1,7 @@
 """The names that a tickerplant's clients call, `.u.sub` and `.u.upd` among them, and what each gives."""
 
 import datetime as dt
+import os
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class Requests:
         return {
             queries.KIND: self._names().get("tptype", Symbol("standard")),
             queries.PING: True,
+            queries.DIRECTORY: os.getcwd(),
             queries.SUBSCRIBE: lambda tables: [
                 [self._subscribe(table, ALL) for table in items(tables) or self._tables()],
                 *self._index_u(Vector(q.SYMBOL, ["i", "L", "d"])),

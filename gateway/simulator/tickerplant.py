@@ -93,7 +93,7 @@ class Tickerplant:
         for client, filters in list(self.subscriptions.items()):
             key = frozenset(filters.items())
             if key not in encoded:
-                encoded[key] = self._wire_bytes([u.select(filters[u.table]) for u in updates if u.table in filters])
+                encoded[key] = self.wire_bytes([u.select(filters[u.table]) for u in updates if u.table in filters])
             client.send(encoded[key])
         self.published_rows.update({update.table: update.num_rows for update in updates})
 
@@ -146,7 +146,7 @@ class Tickerplant:
         for log in self.logs.values():
             log.published = log.logged
 
-    def _wire_bytes(self, updates: Sequence[Update]) -> memoryview:
+    def wire_bytes(self, updates: Sequence[Update]) -> memoryview:
         parts = [update.wire_messages() for update in updates if update.num_messages]
         if not parts:
             return memoryview(b"")
@@ -156,7 +156,7 @@ class Tickerplant:
         from gateway.simulator.compression import compress_messages  # only this needs compiling
 
         offsets, data = offsets_and_data(messages)
-        return compress_messages(np.frombuffer(data, np.uint8), offsets).data
+        return memoryview(compress_messages(np.frombuffer(data, np.uint8), offsets))
 
     def _call_subscribers(self, call: list[object]) -> None:
         for client in list(self.subscriptions):

@@ -1,0 +1,105 @@
+"""The simulator as a program: one feed, one tickerplant and its sockets, until a signal stops it."""
+
+import asyncio
+import datetime as dt
+import logging
+import signal
+import tempfile
+import zoneinfo
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from gateway.config import check_timezone
+from gateway.errors import UsageError
+from gateway.simulator.feeds import Feed, Pace, follow_clock, play, wait_for_subscriber
+from gateway.simulator.logs import holds_messages
+from gateway.simulator.replay import Replay
+from gateway.simulator.server import Listen, serve
+from gateway.simulator.synthetic import SCHEMAS, Market, SyntheticFeed
+from gateway.simulator.tickerplant import Behaviour, Tickerplant
+from gateway.sources import SourceOptions, open_sources
+from gateway.sources.schemas import read_schemas
+
+logger = logging.getLogger(__name__)
+
+Clock = Callable[[], dt.datetime]
+
+
+@dataclass(frozen=True)
+class EmptyFeed:
+    """Tables that only feed handlers fill."""
+
+    schemas: Mapping[str, pa.Schema]
+    first_date: dt.date
+
+    def take(self, messages: int, rows_per_message: int) -> None:
+        return None
+
+
+def zoned_clock(timezone: str, date: dt.date | None = None) -> Clock:
+    """The wall clock in a zone, moved by whole days to start on `date`."""
+    try:
+        zone = zoneinfo.ZoneInfo(check_timezone(timezone))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    shift = date - dt.datetime.now(zone).date() if date else dt.timedelta()
+    return lambda: dt.datetime.now(zone) + shift
+
+
+def choose_feed(sources: Sequence[str], options: SourceOptions, market: Market, clock: Clock) -> Feed:
+    if sources:
+        return Replay(open_sources(sources, options), options.timezone or "UTC")
+    if options.columns or options.symbol or options.first_date or options.last_date:
+        raise UsageError("--columns, --symbol, --from and --to describe a SOURCE; give one, or drop them")
+    schemas = read_schemas(options.schema) if options.schema else SCHEMAS
+    tables = list(dict.fromkeys(options.tables or schemas))
+    if unknown := [table for table in tables if table not in schemas]:
+        raise UsageError(f"there is no table {unknown[0]!r} to simulate; choose from {', '.join(schemas)}")
+    if options.schema:
+        return EmptyFeed({table: schemas[table] for table in tables}, clock().date())
+    return SyntheticFeed(market, tables, clock)
+
+
+def run_simulator(feed: Feed, pace: Pace, behaviour: Behaviour, listen: Listen, *, wait: bool) -> None:
+    with ExitStack() as stack:
+        if behaviour.log_dir is None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tickgate-tplog-"))
+            behaviour = replace(behaviour, log_dir=Path(folder))
+        elif isinstance(feed, Replay):
+            _refuse_used_logs(behaviour.log_dir, feed.dates)
+        plant = stack.enter_context(closing(Tickerplant(feed.schemas, feed.first_date, behaviour)))
+        with suppress(asyncio.CancelledError):
+            asyncio.run(_serve_until_signal(plant, feed, pace, listen, wait))
+
+
+def _refuse_used_logs(log_dir: Path, dates: Sequence[dt.date]) -> None:
+    """Replaying into a day's log would double its rows, and that log may be the source itself."""
+    if used := next((date for date in dates if holds_messages(log_dir, date)), None):
+        raise UsageError(f"{log_dir} already holds a log of {used}; replay into an empty --log-dir")
+
+
+async def _serve_until_signal(plant: Tickerplant, feed: Feed, pace: Pace, listen: Listen, wait: bool) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    async with serve(plant, listen) as server:
+        logs = f"logs in {plant.behaviour.log_dir}" if plant.logs else "no log"
+        zone = plant.behaviour.clock().tzinfo
+        times = "the source's times" if isinstance(feed, Replay) else f"times in {zone}"
+        logger.info(
+            "listening on %s: %s on %s, %s, %s", server.address, ", ".join(plant.schemas), plant.date, times, logs
+        )
+        staying_up = asyncio.Event().wait() if isinstance(feed, Replay) else follow_clock(plant)
+        await asyncio.gather(_publish(plant, feed, pace, wait), staying_up)
+
+
+async def _publish(plant: Tickerplant, feed: Feed, pace: Pace, wait: bool) -> None:
+    if wait:
+        logger.info("waiting for a subscriber")
+        await wait_for_subscriber(plant)
+    logger.info("published %d rows; serving until stopped", await play(plant, feed, pace))
