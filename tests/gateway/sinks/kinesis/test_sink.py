@@ -1,8 +1,8 @@
 import datetime as dt
 import hashlib
 import random
+import re
 import threading
-import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +16,7 @@ from gateway.sinks.kinesis import KinesisSink, KinesisUnavailable, client, deliv
 from gateway.status import SinkStatus
 from tests.support.aws import first_deliveries, moto_server, rows_of
 from tests.support.fault_proxy import FaultProxy
+from tests.support.tickerplant import wait_until
 
 DATE = dt.date(2027, 1, 4)
 OPEN_NS = 1_799_073_000_000_000_001
@@ -85,13 +86,6 @@ def assert_all_arrived(rows, count, in_order=True):
 
 def puts(proxy):
     return [call.request["Records"] for call in proxy.calls if call.action == "kinesis:PutRecords"]
-
-
-def wait_until(condition):
-    deadline_s = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline_s
-        time.sleep(0.01)
 
 
 @pytest.fixture
@@ -318,3 +312,19 @@ def test_open_tells_a_refusal_from_an_outage(aws, proxy, connect):
     with pytest.raises(KinesisUnavailable):
         kinesis.open(["trade"])
     assert kinesis.open(["trade"])[0].open_shards == 1
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_manuals_consumer_keeps_each_tick_once_and_the_fullest_bar(aws, proxy, connect, pytestconfig, form):
+    manual = {}
+    exec(re.search(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/kinesis.md").read_text(), re.S)[1], manual)
+    stream, kept = aws.create_stream(), {}
+    start = pa.array([OPEN_NS] * 3, pa.timestamp("ns", "UTC"))
+    bars = {"date": [DATE] * 3, "sym": ["A"] * 3, "start": start, "trades": [2, 2, 1], "final": [False, True, False]}
+    proxy.inject("lose_reply", "kinesis:PutRecords", times=1)
+    assert connect(stream, format=form).send([("trade", ticks(30)), ("trade_1m", pa.record_batch(bars))], NEVER)
+    for record in aws.read_records(stream):
+        for row in manual["rows_of"](record["Data"]):
+            manual["keep"](row, kept)
+    assert sorted(row["_seq"] for row in kept.values() if row["_table"] == "trade") == list(range(30))
+    assert [(row["trades"], row["final"]) for row in kept.values() if row["_table"] == "trade_1m"] == [(2, True)]
