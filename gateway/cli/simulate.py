@@ -79,11 +79,11 @@ def simulate(
         symbol=symbol,
     )
     configure_logging()
-    clock = zoned_clock(options.timezone or "UTC", None if sources else options.date)
+    clock = zoned_clock(options.timezone or "UTC", options.date)
     run_simulator(
         choose_feed(sources or [], options, Market(symbols, seed), clock),
         Pace(rate, batch, rows),
-        Behaviour(flavour, log_dir, timer_s, compress, clock),
+        Behaviour(flavour, log_dir, timer_s, compress, None if sources else clock),
         Listen(host, port, unix, _tls_context(tls_cert, tls_key), login),
         wait=wait,
     )

@@ -15,7 +15,6 @@ from gateway.simulator.updates import Update
 
 _STEP_ROWS = 100_000
 _PAUSE_S = 0.002
-_CLOCK_S = 0.25
 _FLAT_OUT_UNSENT_BYTES = 32 * 2**20
 
 
@@ -32,8 +31,8 @@ class Feed(Protocol):
     @property
     def first_date(self) -> dt.date: ...
 
-    def take(self, messages: int, rows_per_message: int) -> Step | None:
-        """At most that many messages' rows, or None at the end. May block."""
+    async def take(self, messages: int, rows_per_message: int) -> Step | None:
+        """At most that many messages' rows, or None at the end."""
 
 
 @dataclass(frozen=True)
@@ -57,30 +56,17 @@ async def play(plant: Tickerplant, feed: Feed, pace: Pace) -> int:
         if messages < 1:
             await asyncio.sleep(_PAUSE_S)
             continue
-        step = await asyncio.to_thread(feed.take, messages, size)
+        step = await feed.take(messages, size)
         if step is None:
             break
         sent += _publish(plant, step, size)
-        if pace.rows_per_s and due < _STEP_ROWS:
-            await asyncio.sleep(_PAUSE_S)
+        await asyncio.sleep(_PAUSE_S if due < _STEP_ROWS else 0)
     return sent
 
 
 async def wait_for_subscriber(plant: Tickerplant) -> None:
     while not plant.subscriptions:
         await asyncio.sleep(0.02)
-
-
-async def follow_clock(plant: Tickerplant) -> None:
-    """Ends the day at midnight and TorQ's period on the hour, as their timers do, whether or not ticks come."""
-    hour = plant.behaviour.clock().hour
-    while True:
-        await asyncio.sleep(_CLOCK_S)
-        now = plant.behaviour.clock()
-        if now.hour != hour and now.date() == plant.date and plant.behaviour.flavour == "segmented":
-            plant.end_period()
-        hour = now.hour
-        plant.advance_to(now.date())
 
 
 def _publish(plant: Tickerplant, step: Step, rows_per_message: int) -> int:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from gateway.config import check_timezone
 from gateway.errors import UsageError
-from gateway.simulator.feeds import Feed, Pace, follow_clock, play, wait_for_subscriber
+from gateway.simulator.feeds import Feed, Pace, play, wait_for_subscriber
 from gateway.simulator.logs import holds_messages
 from gateway.simulator.replay import Replay
 from gateway.simulator.server import Listen, serve
@@ -36,7 +36,7 @@ class EmptyFeed:
     schemas: Mapping[str, pa.Schema]
     first_date: dt.date
 
-    def take(self, messages: int, rows_per_message: int) -> None:
+    async def take(self, messages: int, rows_per_message: int) -> None:
         return None
 
 
@@ -89,17 +89,12 @@ async def _serve_until_signal(plant: Tickerplant, feed: Feed, pace: Pace, listen
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     async with serve(plant, listen) as server:
         logs = f"logs in {plant.behaviour.log_dir}" if plant.logs else "no log"
-        zone = plant.behaviour.clock().tzinfo
-        times = "the source's times" if isinstance(feed, Replay) else f"times in {zone}"
+        times = f"times in {clock().tzinfo}" if (clock := plant.behaviour.clock) else "the source's times"
         logger.info(
             "listening on %s: %s on %s, %s, %s", server.address, ", ".join(plant.schemas), plant.date, times, logs
         )
-        staying_up = asyncio.Event().wait() if isinstance(feed, Replay) else follow_clock(plant)
-        await asyncio.gather(_publish(plant, feed, pace, wait), staying_up)
-
-
-async def _publish(plant: Tickerplant, feed: Feed, pace: Pace, wait: bool) -> None:
-    if wait:
-        logger.info("waiting for a subscriber")
-        await wait_for_subscriber(plant)
-    logger.info("published %d rows; serving until stopped", await play(plant, feed, pace))
+        if wait:
+            logger.info("waiting for a subscriber")
+            await wait_for_subscriber(plant)
+        logger.info("published %d rows; serving until stopped", await play(plant, feed, pace))
+        await asyncio.Event().wait()

@@ -1,5 +1,6 @@
 """A source as a feed: its own dates and times, each table in its own order, the tables merged by time."""
 
+import asyncio
 import datetime as dt
 import logging
 from collections import Counter
@@ -38,7 +39,10 @@ class Replay:
         self._streams: dict[str, Iterator[pa.RecordBatch]] = {}
         self._heads: dict[str, pa.RecordBatch] = {}
 
-    def take(self, messages: int, rows_per_message: int) -> Step | None:
+    async def take(self, messages: int, rows_per_message: int) -> Step | None:
+        return await asyncio.to_thread(self._take, messages, rows_per_message)  # pings are answered while it reads
+
+    def _take(self, messages: int, rows_per_message: int) -> Step | None:
         while not self._refill():
             for note in self._source.take_notes():
                 logger.warning("%s", note)

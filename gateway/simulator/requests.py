@@ -128,6 +128,7 @@ class Requests:
             raise Signal("type")
         if table not in self._plant.schemas:
             raise Signal(table)
+        self._plant.keep_time()
         schema = self._plant.schemas[table]
         columns, is_row = _columns(data)
         rows, time_type = len(columns[0].cells), schema.columns[0].qtype

@@ -119,7 +119,7 @@ class Server:
 
 @asynccontextmanager
 async def serve(plant: Tickerplant, listen: Listen) -> AsyncIterator[Server]:
-    """Listens, and runs the batching timer. On leaving, connections are cut, as they are when q exits."""
+    """Listens, and runs the timer. On leaving, connections are cut, as they are when q exits."""
     loop, server = asyncio.get_running_loop(), Server(plant, listen)
     listeners: list[asyncio.Server] = []
     timer = asyncio.create_task(_run_timer(plant))
@@ -148,6 +148,7 @@ async def serve(plant: Tickerplant, listen: Listen) -> AsyncIterator[Server]:
 
 
 async def _run_timer(plant: Tickerplant) -> None:
-    while plant.behaviour.timer_s is not None:
-        await asyncio.sleep(plant.behaviour.timer_s)
+    while plant.behaviour.timer_s or plant.behaviour.clock:
+        await asyncio.sleep(plant.behaviour.timer_s or 1)
         plant.on_timer()
+        plant.keep_time()

@@ -63,7 +63,7 @@ class SyntheticFeed:
         self._last: dt.datetime | None = None
         self._messages = 0
 
-    def take(self, messages: int, rows_per_message: int) -> Step:
+    async def take(self, messages: int, rows_per_message: int) -> Step:
         now = self._clock().replace(tzinfo=None)
         midnight = dt.datetime.combine(now.date(), dt.time())
         since, self._last = max(min(self._last or now, now), midnight), now

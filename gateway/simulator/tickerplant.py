@@ -3,7 +3,7 @@
 import datetime as dt
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
@@ -32,7 +32,7 @@ class Behaviour:
     log_dir: Path | None = None  # a chained tickerplant keeps no log, whatever this says
     timer_s: float | None = None  # tick.q's -t: log at once, but publish merged messages on this timer
     compress: bool = False  # treat every subscriber as if it were on another host
-    clock: Callable[[], dt.datetime] = field(default=lambda: dt.datetime.now(dt.UTC))
+    clock: Callable[[], dt.datetime] | None = None  # with none, days and periods end only when told to
 
 
 class Tickerplant:
@@ -49,7 +49,15 @@ class Tickerplant:
 
     def now(self) -> dt.datetime:
         """The clock's time of day, on the tickerplant's date."""
-        return dt.datetime.combine(self.date, self.behaviour.clock().time())
+        clock = self.behaviour.clock
+        return dt.datetime.combine(self.date, (clock() if clock else dt.datetime.now(dt.UTC)).time())
+
+    def keep_time(self) -> None:
+        """Ends the day at midnight, and TorQ's period on the hour."""
+        if clock := self.behaviour.clock:
+            self.advance_to(clock().date())
+            if self.segments and self.now().hour != self._period_hour:
+                self.end_period()
 
     def unsent_bytes(self) -> list[int]:
         """What waits in this process for each subscriber: q's `.z.W`."""
@@ -100,7 +108,7 @@ class Tickerplant:
     def end_period(self) -> None:
         """TorQ's `endofperiod`: each table starts a new log."""
         self.on_timer()
-        hour = self.now().replace(minute=0, second=0, microsecond=0)
+        hour = dt.datetime.combine(self.date, dt.time(self._period_hour))
         current, following = (Atom(q.TIMESTAMP, to_timestamp(hour + dt.timedelta(hours=n))) for n in (0, 1))
         self._call_subscribers([Symbol("endofperiod"), current, following, self._process_details()])
         self.close()
@@ -134,6 +142,7 @@ class Tickerplant:
         self._open_logs()
 
     def _open_logs(self) -> None:
+        self._period_hour = self.now().hour
         if self.segments:
             tables: dict[str, Table] = {name: schema.empty_table() for name, schema in self.schemas.items()}
             self.logs = self.segments.open_period(self.now(), tables)

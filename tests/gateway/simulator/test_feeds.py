@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gateway.simulator.feeds import Pace, follow_clock, play
+from gateway.simulator.feeds import Pace, play
 from gateway.simulator.replay import Replay
 from gateway.simulator.synthetic import SCHEMAS, Market, SyntheticFeed
 from gateway.simulator.tickerplant import Behaviour, Tickerplant
@@ -17,7 +17,7 @@ HOUR_NS = 3600 * 10**9
 
 
 def steps(feed, messages, rows_per_message):
-    return list(iter(lambda: feed.take(messages, rows_per_message), None))
+    return list(iter(lambda: asyncio.run(feed.take(messages, rows_per_message)), None))
 
 
 def test_each_symbol_walks_on_from_its_own_last_price():
@@ -33,7 +33,7 @@ def test_each_symbol_walks_on_from_its_own_last_price():
 def test_synthetic_ticks_fill_the_time_since_the_last_and_never_cross_midnight():
     moments = iter([dt.datetime(2024, 1, 29, 22)] * 2 + [dt.datetime(2024, 1, 29, 23), dt.datetime(2024, 1, 30, 2)])
     feed = SyntheticFeed(Market(), ["trade"], lambda: next(moments))
-    taken = [feed.take(2, 1) for _ in range(3)]
+    taken = [asyncio.run(feed.take(2, 1)) for _ in range(3)]
     hours = [(step.date.day, [t.value / HOUR_NS for t in step.batches["trade"]["time"]]) for step in taken]
     assert hours == [(29, [22, 22]), (29, [22.5, 23]), (30, [1, 2])]
 
@@ -46,16 +46,12 @@ def test_the_row_limit_is_exact_whatever_the_message_size(rate, tmp_path):
     assert (plant.published_rows, plant.logs["trade"].logged) == ({"trade": 105, "quote": 100}, 21)
 
 
-async def test_the_clock_ends_periods_and_days_with_no_ticks(tmp_path):
+def test_the_clock_ends_periods_and_days(tmp_path):
     now = dt.datetime(2024, 1, 29, 22, 59)
     with closing(Tickerplant(SCHEMAS, now.date(), Behaviour("segmented", tmp_path, clock=lambda: now))) as plant:
-        following = asyncio.create_task(follow_clock(plant))
-        for later in (dt.datetime(2024, 1, 29, 23), dt.datetime(2024, 1, 30)):
-            await asyncio.sleep(0)
-            now, log = later, plant.logs["trade"]
-            while plant.logs["trade"] is log:
-                await asyncio.sleep(0.02)
-        following.cancel()
+        for minutes in (0, 1, 59, 1):
+            now += dt.timedelta(minutes=minutes)
+            plant.keep_time()
     stamps = sorted(path.name.removeprefix("stp1_trade") for path in tmp_path.glob("*/stp1_trade*"))
     assert stamps == ["20240129225900", "20240129230000", "20240130000000"]
 
