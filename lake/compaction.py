@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lake.columns import SEQ, symbol_column, time_column
-from lake.parquet import DataFile, Stage, contiguous, discard, gather, write_files
+from lake.parquet import DataFile, Stage, contiguous, discard, gather, with_required_columns, write_files
 from lake.scan import scan, take_in_parts
 from lake.store import Store
 
@@ -43,7 +43,8 @@ def sorted_groups(rows: pa.Table) -> Iterator[pa.Table]:
         keys.append(rows[time].cast(pa.int64()).fill_null(0).to_numpy())
     if symbol := symbol_column(rows.schema):
         keys.append(_ranks(rows[symbol].chunk(0)))
-    return take_in_parts(rows, np.lexsort(keys) if keys else np.arange(len(rows)), GROUP_ROWS)
+    order = np.lexsort(keys) if keys else np.arange(len(rows))
+    return take_in_parts(with_required_columns(rows, set()), order, GROUP_ROWS)
 
 
 def _ranks(symbols: pa.Array) -> np.ndarray:

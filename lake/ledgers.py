@@ -56,7 +56,7 @@ class Ledger(Table):
             by_date[record.date][int.from_bytes(digest, signed=True)] = values
         for date, rows in by_date.items():
             columns = [*zip(*rows.values(), strict=True), list(rows)]
-            self._transact(partial(self._add, date, pa.table(columns, self._schema)))
+            self._transact(partial(self._add, date, pa.table(columns, schema=self._schema)))
 
     def _add(self, date: dt.date, rows: pa.Table) -> None:
         stored = read_all(self._store, self._log.files(date), pa.schema([ID]))[ID.name]

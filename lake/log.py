@@ -58,10 +58,10 @@ class Log:
         for attempt in range(MAX_ATTEMPTS):
             with self._lock:
                 self._refresh()
+                seen = self.version
                 try:
                     return step()
                 except CommitFailedError:
-                    seen = self.version
                     self._refresh()
                     if self.version == seen:
                         raise
@@ -105,7 +105,9 @@ class Log:
             self._refresh()
             if self.schema is None:
                 raise
-        self._refresh()  # to this table, or to that of a writer who got there first
+        self._refresh()
+        if self.version > 0:  # the caller planned for an empty table
+            raise CommitFailedError(f"another writer created {self.store.uri} and has written to it")
 
     def add_columns(self, added: pa.Schema) -> None:
         fields = self._delta_schema(to_stored(added)).fields
@@ -125,11 +127,8 @@ class Log:
         self, commit: Callable[[DeltaTable, CommitProperties], object], marks: Mapping[str, int] | None = None
     ) -> None:
         """Has delta-rs make exactly one commit, on top of the version that we know and no other."""
-        delta = self._delta()
-        if delta.version() != self.version:
-            raise CommitFailedError(f"{self.store.uri} has moved on from version {self.version}")
         transactions = [Transaction(name, value) for name, value in (marks or {}).items()]
-        commit(delta, CommitProperties(max_commit_retries=0, app_transactions=transactions))
+        commit(self._delta(), CommitProperties(max_commit_retries=0, app_transactions=transactions))
         self.version += 1
 
     def _write_entry(self, change: Change) -> None:
@@ -147,8 +146,8 @@ class Log:
 
     def _delta(self) -> DeltaTable:
         assert self._handle is not None
-        if self._handle.version() < self.version:
-            self._handle.update_incremental()
+        if self._handle.version() != self.version:
+            self._handle.load_as_version(self.version)  # and no later, so that a step sees one version throughout
         return self._handle
 
     def _refresh(self) -> None:

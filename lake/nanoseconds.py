@@ -75,5 +75,6 @@ def _floor_to_microseconds(exact: pa.Array | pa.ChunkedArray, kind: pa.DataType)
         items = _floor_to_microseconds(exact.values, kind)
         return pa.Array.from_buffers(pa.list_(items.type), len(exact), [validity, body], children=[items])
     # Arrow's cast rounds towards zero, which is wrong before 1970, and its floor_temporal is many times slower.
-    floored = np.frombuffer(body, np.int64, len(exact)) // 1000
-    return pa.Array.from_buffers(kind, len(exact), [validity, pa.py_buffer(floored)], exact.null_count)
+    floored = pa.allocate_buffer(8 * len(exact))
+    np.floor_divide(np.frombuffer(body, np.int64, len(exact)), 1000, out=np.frombuffer(floored, np.int64))
+    return pa.Array.from_buffers(kind, len(exact), [validity, floored], exact.null_count)

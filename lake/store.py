@@ -59,7 +59,7 @@ class Store:
         if self.is_local:
             root = Path(self.uri)
             return sorted(path.name for path in root.iterdir() if path.is_dir()) if root.exists() else []
-        entries = _bucket(self).get_file_info_selector(FileSelector("", allow_not_found=True))
+        entries = _bucket(self).get_file_info_selector(FileSelector(""))
         return sorted(entry.base_name for entry in entries if entry.type == FileType.Directory)
 
     def size_bytes(self, path: str) -> int | None:
@@ -86,7 +86,8 @@ class Store:
         On local disk, `overwrite=False` raises FileExistsError if another writer got there first.
         """
         if not self.is_local:
-            stream = _bucket(self).open_output_stream(path)
+            # Not `open_output_stream`, whose Arrow wrapper passes buffers on to a stream that takes only bytes.
+            stream = _bucket(self)._handler.open_output_stream(path)
             yield _Upload(stream)
             stream.close()
             return
@@ -135,7 +136,7 @@ def _bucket(store: Store) -> Any:
 class _Upload(io.RawIOBase):
     """Closing an upload publishes it, so writers get a view of it whose `close` does not."""
 
-    def __init__(self, stream: pa.NativeFile) -> None:
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
 
     def writable(self) -> bool:

@@ -70,6 +70,16 @@ def test_racing_writers_double_no_row(reopen, tmp_path):
     assert stored_seqs(tmp_path / "trade") == list(range(120))
 
 
+def test_a_rival_that_creates_the_table_first_doubles_no_row(reopen, tmp_path):
+    class Overtaken(list):
+        def __iter__(self):  # after the cursor was read, and before the commit
+            reopen().append(DAY, [ticks(0, 3)], 3, 1)
+            return super().__iter__()
+
+    reopen().append(DAY, Overtaken([ticks(0, 5)]), 5, 1)
+    assert stored_seqs(tmp_path / "trade") == list(range(5))
+
+
 def test_columns_come_and_go(table, tmp_path):
     seen = pa.array([7, None], NANOS)
     table.append(DAY, [ticks(0, 2, later=pa.nulls(2))], 2, 1)

@@ -58,3 +58,27 @@ def commits(folder):
     """Each commit of a local table, as its list of actions."""
     entries = sorted(Path(folder, "_delta_log").glob("[0-9]*.json"))
     return [[json.loads(line) for line in entry.read_text().splitlines()] for entry in entries]
+
+
+def every_type():
+    """Four ticks with each stamped type, its extremes and its nulls."""
+    infinity = float("inf")
+    return ticks(
+        0,
+        4,
+        flag=[True, False, True, False],
+        short=pa.array([32767, -32767, None, 0], pa.int16()),
+        int=pa.array([2**31 - 1, 1 - 2**31, None, 0], pa.int32()),
+        long=[2**63 - 1, 1 - 2**63, None, 0],
+        real=pa.array([infinity, -infinity, None, 0.5], pa.float32()),
+        float=[infinity, -infinity, None, 0.1],
+        text=['a,"b"\n', "", None, "é"],
+        venue=pa.array(["", "N", None, "N"]).dictionary_encode(),
+        seen=pa.array([-1, 7_258_118_399_999_999_999, None, 1], NANOS),
+        expiry=[dt.date(1900, 1, 1), dt.date(2290, 1, 1), None, DAY],
+        raw=[b"\x00\xff", b"", None, b"a"],
+        levels=[[1.5, None, infinity], [], None, [2.0]],
+        times=pa.array([[1, None], [], None, [1001]], pa.list_(NANOS)),
+        names=pa.array([["a", ""], [], None, ["b"]]).cast(pa.list_(pa.dictionary(pa.int32(), pa.string()))),
+        **{"odd name.x": [1, 2, 3, 4]},
+    )
