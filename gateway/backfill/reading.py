@@ -1,0 +1,94 @@
+"""A source's table as the lake would hold it, a date at a time."""
+
+import datetime as dt
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gateway.backfill.ahead import read_ahead
+from gateway.backfill.engine import row_counter
+from gateway.backfill.results import DateResult, Outcome
+from gateway.config import TableSettings
+from gateway.errors import TickgateError
+from gateway.pieces import Piece
+from gateway.sources import Source
+from gateway.stamp import Stamper
+
+Span: TypeAlias = tuple[int, int]
+"""The first and last of some times, in nanoseconds."""
+
+# Rejects wait in memory for their date's commit. Past these, the cause is a wrong schema, not a few bad rows.
+MOST_REJECTS = 100_000
+MOST_REJECT_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    """Picklable. `stored_schema` has the types that values are converted to."""
+
+    source: Source
+    name: str
+    timezone: str | None
+    selection: TableSettings
+    stored_schema: pa.Schema | None = None
+
+    def stamper(self, tally: Counter[str]) -> Stamper:
+        return Stamper(self.name, self.timezone, self.selection, self.stored_schema, tally)
+
+
+class Reading:
+    """One pass over a date's stamped rows, and what it found. Measures the span of each of `time_columns`."""
+
+    def __init__(self, table: SourceTable, date: dt.date, time_columns: tuple[str, ...] = ()) -> None:
+        self.rows = 0
+        self.spans: dict[str, Span] = {}
+        self._table, self._date, self._time_columns = table, date, time_columns
+        self._tally: Counter[str] = Counter()
+        self._stamper = table.stamper(self._tally)
+        self._count = row_counter()
+
+    @property
+    def next_seq(self) -> int:
+        return self._stamper.next_seq
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        return read_ahead(self._batches())
+
+    def skim(self) -> None:
+        for _ in self._batches():
+            pass
+
+    def result(self, outcome: Outcome, reason: str = "") -> DateResult:
+        rejects, notes = tuple(self._stamper.rejects), tuple(self._table.source.take_notes())
+        return DateResult(self._table.name, self._date, outcome, self.rows, reason, self._tally, rejects, notes)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        for batch in self._stamper.stamp_all(self._pieces(), self._date):
+            self.rows += batch.num_rows
+            for name in set(self._time_columns).intersection(batch.schema.names):
+                first, last = pc.min_max(batch[name].cast(pa.int64())).as_py().values()
+                if first is not None:
+                    known = self.spans.get(name, (first, last))
+                    self.spans[name] = min(first, known[0]), max(last, known[1])
+            yield batch
+        own = [reject for reject in self._stamper.rejects if reject.table]
+        if own and not self.rows and not self._tally["symbol_not_selected"]:
+            raise TickgateError(f"every row was rejected, the first because {own[0].reason}: check the columns")
+
+    def _pieces(self) -> Iterator[Piece]:
+        rejects = self._stamper.rejects
+        measured = reject_bytes = 0
+        for piece in self._table.source.read(self._table.name, self._date, self._tally):
+            self._count(piece.num_rows)
+            yield piece
+            reject_bytes += sum(len(reject.content) for reject in rejects[measured:])
+            measured = len(rejects)
+            if measured > MOST_REJECTS or reject_bytes > MOST_REJECT_BYTES:
+                raise TickgateError(
+                    f"stopped after {measured:,} rejects, the last because {rejects[-1].reason}: "
+                    "check the columns, or export this date to another lake"
+                )

@@ -1,0 +1,86 @@
+"""What became of each table and date."""
+
+import datetime as dt
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from aggregations import BarError
+from gateway.errors import TickgateError
+from lake import LakeError, Reject
+
+EXPECTED_ERRORS = (TickgateError, LakeError, BarError)
+"""Their message is for the user, and running the task again would change nothing."""
+
+
+class Outcome(StrEnum):
+    WRITTEN = "written"
+    REPLACED = "replaced"
+    SAME = "same"
+    EMPTY = "empty"
+    READ = "read"  # for their bars alone
+    PRESENT = "present"  # a dry run found a file, which it does not compare
+    DIFFERENT = "different"
+    REFUSED = "refused"
+    FAILED = "failed"
+
+    @property
+    def is_problem(self) -> bool:
+        return self in (Outcome.DIFFERENT, Outcome.REFUSED, Outcome.FAILED)
+
+
+@dataclass(frozen=True)
+class DateResult:
+    """`date` is None for a problem of the whole table."""
+
+    table: str
+    date: dt.date | None
+    outcome: Outcome
+    rows: int = 0
+    reason: str = ""
+    tally: Counter[str] = field(default_factory=Counter)
+    rejects: tuple[Reject, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def failure(cls, table: str, date: dt.date | None, error: Exception) -> "DateResult":
+        kind = "" if isinstance(error, (*EXPECTED_ERRORS, OSError)) else f"{type(error).__name__}: "
+        return cls(table, date, Outcome.FAILED, reason=kind + " ".join(str(error).split())[:1000])
+
+    def __str__(self) -> str:
+        where = f"{self.table} {self.date}" if self.date else self.table
+        return f"{where}: {self.outcome}: {self.reason or f'{self.rows:,} rows'}"
+
+
+@dataclass
+class TableTotals:
+    dates: Counter[Outcome] = field(default_factory=Counter)
+    rows: int = 0
+    tally: Counter[str] = field(default_factory=Counter)
+    rejected: Counter[str] = field(default_factory=Counter)
+    """By reason: rows, or messages where they hold none."""
+
+
+@dataclass
+class Report:
+    """A run's totals. It keeps no rows, so it stays small over any number of dates."""
+
+    tables: dict[str, TableTotals] = field(default_factory=dict)
+    problems: list[DateResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, result: DateResult) -> None:
+        totals = self.tables.setdefault(result.table, TableTotals())
+        if result.date:
+            totals.dates[result.outcome] += 1
+        self.note(*result.notes)
+        if result.outcome.is_problem:
+            self.problems.append(DateResult(result.table, result.date, result.outcome, reason=result.reason))
+            return
+        totals.rows += result.rows
+        totals.tally += result.tally
+        for reject in result.rejects:
+            totals.rejected[reject.reason] += reject.rows or 1
+
+    def note(self, *notes: str) -> None:
+        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]

@@ -1,0 +1,41 @@
+"""The closing summary of a run."""
+
+from gateway.backfill.results import Outcome, Report, TableTotals
+
+_DONE = {Outcome.SAME: "already there", Outcome.READ: "read for bars only", Outcome.PRESENT: "there, not compared"}
+_PLANNED = _DONE | {Outcome.WRITTEN: "to write", Outcome.REPLACED: "to replace"}
+_MOST_REASONS = 10
+
+
+def export_summary(report: Report, dry_run: bool) -> str:
+    lines = _lines(report, _PLANNED if dry_run else _DONE)
+    return "\n".join([*lines, "Dry run: nothing was written."] if dry_run else lines)
+
+
+def verify_summary(report: Report) -> str:
+    verdict = "does not hold exactly these rows" if report.problems else "holds exactly these rows"
+    if not report.problems and any(totals.rejected for totals in report.tables.values()):
+        verdict += ", but for those rejected"
+    return "\n".join([*_lines(report, {Outcome.SAME: "the same"}), f"The lake {verdict}."])
+
+
+def _lines(report: Report, words: dict[Outcome, str]) -> list[str]:
+    lines = [line for name, totals in report.tables.items() for line in _table_lines(name, totals, words)]
+    problems = sorted(report.problems, key=lambda problem: (problem.table, str(problem.date)))
+    return [*lines, *(f"Note: {note}" for note in report.notes), *map(str, problems)]
+
+
+def _table_lines(name: str, totals: TableTotals, words: dict[Outcome, str]) -> list[str]:
+    dates = {outcome: count for outcome in Outcome if (count := totals.dates[outcome]) and outcome != Outcome.EMPTY}
+    outcomes = ", ".join(f"{_counted(count, 'date')} {words.get(outcome, outcome)}" for outcome, count in dates.items())
+    lines = [f"{name}: {_counted(totals.rows, 'row')}" + (f"; {outcomes}" if outcomes else "")]
+    lines += [f"  {count:,} {reason.replace('_', ' ')}" for reason, count in totals.tally.most_common()]
+    reasons = totals.rejected.most_common()
+    lines += [f"  {count:,} rejected: {reason}" for reason, count in reasons[:_MOST_REASONS]]
+    if others := sum(count for _, count in reasons[_MOST_REASONS:]):
+        lines.append(f"  {others:,} rejected for other reasons")
+    return lines
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,139 @@
+"""The map step for ticks: picklable tasks of one table and date. None commits, and each is safe to run twice."""
+
+import datetime as dt
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from gateway.backfill.ahead import read_ahead
+from gateway.backfill.digest import Digest, difference
+from gateway.backfill.reading import Reading, SourceTable, Span
+from gateway.backfill.results import EXPECTED_ERRORS, DateResult, Outcome
+from lake import Lake
+from lake.files import DatedFiles
+from lake.ticks import DateWriter, WrittenDate
+
+REPLACE_HINT = "give --replace to overwrite it"
+
+
+@dataclass(frozen=True)
+class TickOutput:
+    result: DateResult
+    spans: dict[str, Span] = field(default_factory=dict)
+    written: WrittenDate | None = None
+    """Files for the driver to commit."""
+    next_seq: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TickTask(ABC):
+    table: SourceTable
+    date: dt.date
+
+    def __call__(self) -> TickOutput:
+        try:
+            return self._run()
+        except EXPECTED_ERRORS as error:  # as a value, so that a cluster neither retries it nor buries its message
+            return TickOutput(DateResult.failure(self.table.name, self.date, error))
+
+    @abstractmethod
+    def _run(self) -> TickOutput: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey(TickTask):
+    """Reads a date whose ticks are not stored, for its counts and the span of its times."""
+
+    time_columns: tuple[str, ...]
+
+    def _run(self) -> TickOutput:
+        reading = Reading(self.table, self.date, self.time_columns)
+        reading.skim()
+        return TickOutput(reading.result(Outcome.READ if reading.rows else Outcome.EMPTY), reading.spans)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compare(TickTask):
+    lake: Lake
+
+    def _run(self) -> TickOutput:
+        reading = Reading(self.table, self.date)
+        ours = Digest.of(reading)
+        ticks = self.lake.ticks(self.table.name, None)
+        held = Digest(ticks.row_count(self.date))
+        if held.rows == ours.rows:
+            held = Digest.of(read_ahead(ticks.read(self.date, ordered=False)))
+        if reason := difference(ours, held):
+            return TickOutput(reading.result(Outcome.DIFFERENT, reason))
+        return TickOutput(reading.result(Outcome.SAME if ours.rows else Outcome.EMPTY))
+
+
+@dataclass(frozen=True)
+class Held:
+    """What the lake had of a date before its task began. The commit is fenced on `cursor`."""
+
+    cursor: int
+    rows: int
+    is_sealed: bool
+
+    @property
+    def is_live(self) -> bool:
+        return self.cursor > 0 and not self.is_sealed
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteDelta(Compare):
+    """Writes a date's Parquet files, unless the lake has the same rows or may not lose the ones that it has."""
+
+    held: Held
+    replace: bool
+    writer: DateWriter | None
+    """None for a dry run."""
+
+    def _run(self) -> TickOutput:
+        if self.held.is_live and not self.replace:
+            reason = f"a daemon wrote this date and has not sealed it: let it finish, or stop it and {REPLACE_HINT}"
+            return TickOutput(DateResult(self.table.name, self.date, Outcome.REFUSED, reason=reason))
+        if self.held.rows and self.held.is_sealed:
+            compared = super()._run()
+            if compared.result.outcome != Outcome.DIFFERENT:
+                return compared
+            if not self.replace:
+                reason = f"{compared.result.reason}: {REPLACE_HINT}"
+                return TickOutput(DateResult(self.table.name, self.date, Outcome.REFUSED, reason=reason))
+        reading = Reading(self.table, self.date)
+        if self.writer:
+            written = self.writer.write(self.date, reading)
+        else:
+            written = None
+            reading.skim()
+        if not reading.rows and not self.held.rows:
+            return TickOutput(reading.result(Outcome.EMPTY))
+        outcome = Outcome.REPLACED if self.held.rows else Outcome.WRITTEN
+        return TickOutput(reading.result(outcome), written=written, next_seq=reading.next_seq)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteFile(Survey):
+    """A file appears whole or not at all, so there is nothing left to commit."""
+
+    files: DatedFiles
+    replace: bool
+    dry_run: bool
+
+    def _run(self) -> TickOutput:
+        reading = Reading(self.table, self.date, self.time_columns)
+        existed = self.files.exists(self.table.name, self.date)
+        if self.dry_run:
+            reading.skim()
+            outcome = Outcome.PRESENT if existed else Outcome.WRITTEN if reading.rows else Outcome.EMPTY
+        else:
+            outcome = file_outcome(self.files.write(self.table.name, self.date, reading, self.replace).outcome, existed)
+        location = self.files.location(self.table.name, self.date)
+        reason = f"{location} holds other rows, or the same in another order: {REPLACE_HINT}"
+        return TickOutput(reading.result(outcome, reason if outcome.is_problem else ""), reading.spans)
+
+
+def file_outcome(written: str, existed: bool) -> Outcome:
+    if written == "different":
+        return Outcome.REFUSED
+    return Outcome.REPLACED if written == "written" and existed else Outcome(written)

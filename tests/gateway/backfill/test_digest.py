@@ -1,0 +1,58 @@
+from collections import Counter
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.backfill.digest import Digest, difference
+
+SCHEMA = pa.schema({"sym": pa.string(), "bid": pa.int64(), "ask": pa.int64(), "depth": pa.list_(pa.float64())})
+NUMBERS = st.sampled_from([None, 0, 1])
+ROWS = st.lists(
+    st.tuples(st.sampled_from([None, "", "A"]), NUMBERS, NUMBERS, st.sampled_from([None, (), (1.0,), (None, 1.0)])),
+    max_size=4,
+)
+
+
+def digest(rows, batch_rows=100, encode=False):
+    table = pa.Table.from_pylist([dict(zip(SCHEMA.names, row, strict=True)) for row in rows], SCHEMA)
+    if encode:
+        table = table.set_column(0, "sym", table["sym"].dictionary_encode()).select(SCHEMA.names[::-1])
+    return Digest.of(table.to_batches(batch_rows))
+
+
+@given(ROWS, st.randoms(), st.integers(1, 4))
+def test_order_batching_and_encoding_change_nothing(rows, random, batch_rows):
+    assert difference(digest(rows), digest(random.sample(rows, len(rows)), batch_rows, encode=True)) is None
+
+
+@given(ROWS, st.data())
+def test_digests_agree_exactly_when_the_rows_do(rows, data):
+    # Shuffling each column alone keeps every count and column sum: the hardest difference to see.
+    shuffled = list(zip(*(data.draw(st.permutations(column)) for column in zip(*rows, strict=True)), strict=True))
+    assert (difference(digest(rows), digest(shuffled)) is None) == (Counter(rows) == Counter(shuffled))
+
+
+@pytest.mark.parametrize(
+    ("source", "lake", "words"),
+    [
+        ([("A", 1, 2, None)], [], "the source has 1 rows and the lake 0"),
+        ([("A", 1, 2, None)], [("A", 2, 1, None)], "differ in bid, ask"),
+        ([("A", 0, 2, None)], [("A", None, 2, None)], "differ in bid"),
+        ([("", 1, 2, None)], [(None, 1, 2, None)], "differ in sym"),
+        ([("A", 1, 2, (1.0, 2.0))], [("A", 1, 2, (2.0, 1.0))], "differ in depth"),
+        ([("A", 1, 2, None)] * 2, [("B", 1, 2, None)] * 2, "differ in sym"),
+        ([("A", 1, 2, None), ("B", 3, 2, None)], [("A", 3, 2, None), ("B", 1, 2, None)], "in different rows"),
+    ],
+)
+def test_says_what_differs(source, lake, words):
+    assert words in difference(digest(source), digest(lake))
+
+
+def test_one_nanosecond_counts_and_ids_and_empty_columns_do_not():
+    def one(time_ns, **more):
+        return Digest.of([pa.record_batch({"time": pa.array([time_ns], pa.timestamp("ns", "UTC")), **more})])
+
+    assert "time" in difference(one(1), one(2))
+    assert difference(one(1, _seq=[0]), one(1, _seq=[7], venue=pa.nulls(1, pa.string()))) is None
