@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from aggregations.durations import DAY_NS
 from aggregations.errors import BarError
 from aggregations.layout import EARLIEST, Codes, Ints
 from aggregations.spec import USUAL_NAMES, BarSpec
@@ -69,7 +70,7 @@ class TickReader:
         elif not isinstance(times, pa.TimestampArray):
             times = times.cast(pa.timestamp("s"))
         if self._timezone and not self.column_zone:
-            times = pc.assume_timezone(times, self._timezone, ambiguous="earliest", nonexistent="latest")
+            times = pc.subtract(times, _utc_offsets(times, self._timezone))
         return _values(times, np.int64, EARLIEST), _UNITS_NS[times.type.unit]
 
     def _numbers(self, batch: pa.RecordBatch, role: str, wanted: pa.DataType) -> pa.Array:
@@ -132,6 +133,20 @@ def tick_reader(spec: BarSpec, schema: pa.Schema, timezone: str | None) -> TickR
 @lru_cache(maxsize=64)
 def _cached_reader(spec: BarSpec, schema: bytes, timezone: str | None) -> TickReader:
     return TickReader(spec, pa.ipc.read_schema(pa.py_buffer(schema)), timezone)
+
+
+def _utc_offsets(local: pa.TimestampArray, timezone: str) -> pa.Array | pa.Scalar:
+    """The zone's offset at each time, or one offset for all. Around a change of clocks, it is the offset before."""
+
+    def offsets(times: pa.Array) -> pa.Array:
+        instants = pc.assume_timezone(times, timezone, ambiguous="earliest", nonexistent="earliest")
+        return pc.subtract(pc.local_timestamp(instants), instants.view(times.type))
+
+    # Looking up each tick is slow, and clocks never change twice in a day.
+    ends = pa.array(pc.min_max(local).values(), local.type)
+    first, last = offsets(ends)
+    is_short = first.is_valid and (ends[1].value - ends[0].value) * _UNITS_NS[local.type.unit] < DAY_NS
+    return first if is_short and first == last else offsets(local)
 
 
 def _date_column(schema: pa.Schema) -> str | None:

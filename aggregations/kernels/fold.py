@@ -204,7 +204,6 @@ def fold(
                 done, needs = position, NEEDS_INDEX
                 break
             cell = _find_earlier_cell(index, cells, owners, state, int(symbol), key)
-            state.disordered |= cell < 0
 
         size_bits = sizes[row]
         size = np.int64(size_bits).view(np.float64) if float_sizes else np.float64(size_bits)
@@ -234,6 +233,8 @@ def fold(
             _start_cell(cells[cell], key, time_ns, price)
             if key >= head.key:
                 head.key, head.cell = key, cell
+            else:
+                state.disordered = 1
         target = cells[np.uint32(cell)]
         target.version = version
         _add_tick(target, time_ns, price, size, size_bits, float_sizes)

@@ -281,7 +281,7 @@ def _render_activity(
     # Ticks lost earlier in the date would have moved this bar's edges too.
     gap = _gap_state(gaps, session.first_ns, session.last_ns if is_growing else cell.last_ns)
     is_final = not is_growing or session.close_ns <= query.closed_ns
-    is_news = gap == _IN_NEW_GAP or (session.close_ns if is_growing else EARLIEST + 1) > query.sent_ns
+    is_news = gap == _IN_NEW_GAP or (is_growing and session.close_ns > query.sent_ns)
     if not _is_wanted(query, is_final, is_news, cell.version > seen):
         return row
     span, flags = (session.day, cell.first_ns, cell.last_ns), (gap != _WHOLE, is_final)

@@ -1,0 +1,1 @@
+"""What `tickgate bars` does: a source in, a table of bars out."""

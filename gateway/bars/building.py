@@ -1,0 +1,58 @@
+"""Feeds one table of a source through the stamper to the bar engine."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pyarrow as pa
+
+from aggregations import BarEngine, BarSpec
+from aggregations.report import describe, nothing_left
+from gateway.config import TableSettings
+from gateway.errors import TickgateError, UsageError
+from gateway.sources import ReadAgain, Source, SourceOptions
+from gateway.sources.options import DEFAULT_TABLE
+from gateway.stamp import DATE, Stamper
+
+
+def bars_of_source(source: Source, options: SourceOptions, spec: BarSpec) -> tuple[pa.Table, list[str]]:
+    """Every bar, by symbol and then time, and what the user should hear about the ticks."""
+    table, timezone = _one_table(source, options), options.timezone or source.timezone
+    try:
+        return _build(source, table, timezone, spec)
+    except ReadAgain:
+        return _build(source, table, timezone, spec)
+
+
+def _one_table(source: Source, options: SourceOptions) -> str:
+    tables = source.tables()
+    if len(options.tables) > 1 or (len(tables) != 1 and DEFAULT_TABLE not in tables):
+        raise UsageError(f"bars come from one table; give --table once, with one of: {', '.join(tables) or 'none'}")
+    return tables[0] if len(tables) == 1 else DEFAULT_TABLE
+
+
+def _build(source: Source, table: str, timezone: str | None, spec: BarSpec) -> tuple[pa.Table, list[str]]:
+    no_ticks = TickgateError(f"{source.name} has no {table} ticks to read; check --table, and any --date, --from or --to")
+    schema = source.schema(table)
+    if not schema.names:
+        raise no_ticks
+    columns = spec.needed_columns(list(dict.fromkeys([*schema.names, DATE])) if spec.where else schema.names)
+    # The stamper joins a time of day to its date only under the name `time`, and keeps `date` for its own column.
+    time = columns[0]
+    needs_name = time.lower() == DATE or (time.lower() != "time" and pa.types.is_duration(schema.field(time).type))
+    renames = {time: "time"} if needs_name else {}
+
+    tally, rejected, rows = Counter[str](), Counter[str](), 0
+    stamper = Stamper(table, timezone, TableSettings(columns=None, symbols=None), None, tally)
+    engine = BarEngine(replace(spec, time="time") if renames else spec, timezone, live=False)
+    for date, piece in source.read_all(table, tally, columns):
+        if renames and isinstance(piece, pa.RecordBatch):
+            piece = piece.rename_columns([renames.get(name, name) for name in piece.schema.names])
+        engine.push(stamper.stamp(piece, date, 0))
+        rejected.update(reject.reason for reject in stamper.rejects)
+        stamper.rejects.clear()
+        rows += piece.num_rows
+
+    notes = [*source.take_notes(), *(f"{count:,} rows or messages left out: {why}" for why, count in rejected.items())]
+    if not engine.ticks_counted:
+        raise TickgateError("; ".join([*notes, str(nothing_left(engine.tally) if rows else no_ticks)]))
+    return engine.flush(), notes + describe(tally + engine.tally)
