@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 
 import pytest
 import yaml
@@ -86,7 +87,7 @@ def test_the_bars_dashboard_gets_the_columns_that_it_asks_for(server):
     variables = [each["query"]["infinityQuery"] for each in dashboard["templating"]["list"] if each["type"] == "query"]
     values = {"gateway": "", "__from": OPEN_MS, "__to": OPEN_MS + 1}
     for query in [*variables, *dashboard["panels"][0]["targets"]]:
-        path = re.sub(r"\$\{(\w+)(:percentencode)?\}", lambda match: str(values[match[1]]), query["url"])
+        path = Template(query["url"].replace(":percentencode", "")).substitute(values)
         [row] = json.loads(server.request(path)[1])
         values |= {column["text"]: row[column["selector"]] for column in query["columns"]}
     assert (values["table"], values["sym"], values["start"], values["close"]) == ("trade_1m", "AAA", OPEN_MS, 101)

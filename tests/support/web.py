@@ -37,8 +37,15 @@ def bar(sym, minute, close=101.0, trades=1, **more):
         "sym": sym,
         "start": pa.scalar(start_ms * 10**6, pa.timestamp("ns", "UTC")),
         "end": pa.scalar((start_ms + 60_000) * 10**6, pa.timestamp("ns", "UTC")),
-        **{"open": 100.0, "high": max(102.0, close), "low": 99.0, "close": close, "volume": 10 * trades},
-        **{"vwap": 100.5, "trades": trades, "partial": False, "final": True},
+        "open": 100.0,
+        "high": max(102.0, close),
+        "low": 99.0,
+        "close": close,
+        "volume": 10 * trades,
+        "vwap": 100.5,
+        "trades": trades,
+        "partial": False,
+        "final": True,
         **more,
     }
 

@@ -3,8 +3,10 @@
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.running_gateway import running_gateway
 from gateway.status import TableStatus
 from tests.support.browser import chromium
+from tests.support.tickerplant import RunningTickerplant, trades
 from tests.support.web import RunningServer, bar
 
 CANDLES = "#chart .boxlayer path.box"
@@ -31,6 +33,44 @@ def page(browser):
     assert faults == []
 
 
+def test_a_real_gateways_candles_appear_and_change_and_its_symbols_stay_text(page, tmp_path):
+    symbols = ("<script>", "<img src=x onerror=alert(1)>")
+    minute_ns = 60 * 10**9
+    # The grace keeps the open bar open however slow this machine is.
+    settings = 'lake = {uri = "lake", commit_every = "100ms"}\nbars.trade_1m = {window = "1m", grace = "5m"}'
+    with (
+        RunningTickerplant(tmp_path / "tplog") as plant,
+        running_gateway(tmp_path, plant.address, settings) as gateway,
+    ):
+        page.goto(gateway.url)
+        expect(page.locator("#notice")).to_contain_text("Waiting for the first tick")
+        expect(page.locator("#state")).to_have_text("live")
+
+        # Two hours: the engine lets go of the early bars, so they must come from the lake.
+        plant.publish("trade", trades(0, 120, symbols=symbols[:1], step_ns=minute_ns), rows_per_message=1)
+        gateway.wait_until_delivered({"trade": 120})
+        page.reload()
+        expect(page.locator(CANDLES)).to_have_count(120)
+        expect(page.locator("#symbol")).to_have_text("<script>")
+        shape = page.locator(CANDLES).last.get_attribute("d")
+
+        same_minute = trades(119, 1, symbols=symbols[:1], step_ns=minute_ns)
+        plant.publish("trade", same_minute.set_column(2, "price", [[123.25]]))
+        expect(page.locator("#price")).to_have_text("123.25")
+        expect(page.locator("#bar")).to_contain_text("Open bar06:29")  # 11:29 UTC, in the browser's zone
+        expect(page.locator("#bar")).to_contain_text("Volume240Trades2")
+        expect(page.locator(CANDLES).last).not_to_have_attribute("d", shape)
+
+        plant.publish("trade", trades(120, 2, symbols=symbols, step_ns=minute_ns))
+        expect(page.locator(CANDLES)).to_have_count(121)
+        page.keyboard.press("/")
+        expect(page.locator("#matches b")).to_have_text(list(symbols))
+        page.locator("#matches li").last.click()
+        expect(page.locator("#symbol")).to_have_text(symbols[1])
+        expect(page.locator(CANDLES)).to_have_count(1)
+        assert page.locator("body script, img[src=x]").count() == 0
+
+
 def test_empty_failing_and_disconnected_states_say_so(page, server):
     bars = server.status.tables.pop("trade_1m")
     page.goto(server.url)
@@ -41,7 +81,7 @@ def test_empty_failing_and_disconnected_states_say_so(page, server):
     server.lake_error = OSError()
     server.status.sinks["lake"].last_error = "<b>no such bucket</b>"
     server.stored, server.held = [bar("AAA", 0)], [bar("AAA", 1)]
-    expect(page.locator("#caption")).to_contain_text("1 bar · earlier bars cannot be read")
+    expect(page.locator("#caption")).to_contain_text("1 bar · drag to zoom · earlier bars cannot be read")
     expect(page.locator("#banner")).to_have_text("Not ready: the lake sink is failing.")
     expect(page.locator("#sinks")).to_contain_text("<b>no such bucket</b>")
 
