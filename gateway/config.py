@@ -94,7 +94,7 @@ class FeedSettings(_Section):
     tables: list[TableName] | None = Field(None, min_length=1)
     log_dir: Path | None = None
     allow_gaps: bool = False
-    timeout_s: Seconds = Field(30.0, alias="timeout", gt=0)  # for a connection, a reply, or an unreadable log
+    timeout_s: Seconds = Field(20.0, alias="timeout", gt=0)  # for a connection, a reply, or an unreadable log
     buffer_max: ByteSize = Field(ByteSize(256 * 10**6), gt=0)  # of messages read but not yet journalled
 
     @model_validator(mode="after")
@@ -205,7 +205,11 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML in UTF-8: {error}") from None
     given.setdefault("state_dir", "state")
     feed, lake = given.get("feed"), given.get("lake")
-    paths = [(given, "state_dir"), (lake, "uri"), *((feed, key) for key in ("log_dir", "tls_ca", "tls_cert", "tls_key"))]
+    paths = [
+        (given, "state_dir"),
+        (lake, "uri"),
+        *((feed, key) for key in ("log_dir", "tls_ca", "tls_cert", "tls_key")),
+    ]
     for section, key in paths:
         if isinstance(section, dict) and isinstance(section.get(key), str) and "://" not in section[key]:
             section[key] = str(path.absolute().parent / Path(section[key]).expanduser())

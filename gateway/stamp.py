@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from aggregations.spec import USUAL_NAMES
 from gateway.config import TableSettings
 from gateway.conform import convert, is_text, is_untyped
 from gateway.errors import ConfigError
@@ -21,7 +22,7 @@ from lake import Reject
 DATE, SEQ = "date", "_seq"
 WITHHELD = "(withheld: it may hold a column that is left out)"
 _OUR_NAMES = {DATE, SEQ, "_table"}
-_SYMBOL_NAMES = ("sym", "symbol", "ticker")
+_SYMBOL_NAMES = USUAL_NAMES["sym"]
 
 
 class Stamper:
@@ -79,11 +80,12 @@ class Stamper:
             column = self._in_utc(piece.column(index), piece.schema.names[index], date)
             columns[name], lost = convert(column, self._type_of(name, column.type))
             if lost is not None:
-                unfit[f"{name} is {_shown(piece.column(index).type)}, which {_shown(self._types[name])} cannot hold"] = lost
+                unfit[
+                    f"{name} is {_shown(piece.column(index).type)}, which {_shown(self._types[name])} cannot hold"
+                ] = lost
 
         schema = self.schema
-        days = np.full(len(seqs), local_midnight_ns(date) // DAY_NS, np.int32)
-        columns |= {DATE: pa.array(days).view(pa.date32()), SEQ: seqs}
+        columns |= {DATE: date_column(date, len(seqs)), SEQ: seqs}
         arrays = [columns[f.name] if f.name in columns else pa.nulls(len(seqs), f.type) for f in schema]
         stamped = pa.RecordBatch.from_arrays(arrays, schema=schema)
         return self._without_unfit(stamped, piece.select(list(names)), unfit, date) if unfit else stamped
@@ -167,6 +169,11 @@ class Stamper:
             if shown := {name: value for name, value in json.loads(content).items() if name in wanted}:
                 return json.dumps(shown, ensure_ascii=False, separators=(",", ":"))
         return WITHHELD
+
+
+def date_column(date: dt.date, rows: int) -> pa.Array:
+    days = np.full(rows, local_midnight_ns(date) // DAY_NS, np.int32)
+    return pa.Array.from_buffers(pa.date32(), rows, [None, pa.py_buffer(days)])
 
 
 def _holds_instants(kind: pa.DataType) -> bool:

@@ -15,6 +15,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
     PYKX_UNLICENSED="true",
+    PYKX_NO_ALLOCATOR="true",  # its NumPy allocator corrupts the heap when another thread frees an array
     SPARK_LOCAL_IP="127.0.0.1",
 )
 

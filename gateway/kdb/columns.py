@@ -46,7 +46,9 @@ def _nested(buffer: Bytes, qtype: int, offsets: Ints, counts: Ints, tally: Count
 def _mixed(buffer: Bytes, offsets: Ints) -> pa.Array:
     content = buffer.tobytes()
     cells = (values.decode(content, offset)[0] for offset in offsets.tolist())
-    return pa.array([None if cell is None else "" if cell == [] else values.to_text(cell) for cell in cells], pa.string())
+    return pa.array(
+        [None if cell is None else "" if cell == [] else values.to_text(cell) for cell in cells], pa.string()
+    )
 
 
 def _symbols(buffer: Bytes, offsets: Ints, counts: Ints, tally: Counter[str]) -> pa.Array:

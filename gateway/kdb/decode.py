@@ -87,6 +87,16 @@ def scan_frames(buffer: Bytes) -> tuple[list[Event], int]:
     return list(_all_frames(plain[:written])), read
 
 
+def frame_events(frames: Bytes) -> Iterator[list[Event]]:
+    """The events of whole IPC messages, a block at a time."""
+    while len(frames):
+        events, size_bytes = scan_frames(frames)
+        if not size_bytes:
+            raise MalformedError("a message is cut short")
+        yield events
+        frames = frames[size_bytes:]
+
+
 def frame_size(header: bytes) -> int:
     """A message's size from its IPC header. Past a bad header, no later message can be found."""
     endian, kind, _, high, low = struct.unpack("<BBBBI", header)
@@ -294,3 +304,12 @@ class _NoRows:
 
 
 _NO_ROWS = _NoRows()
+
+
+def warm_up() -> None:
+    """Compiles every kernel, or loads it from Numba's cache, so that the first message need not wait."""
+    columns = [Vector(types.SYMBOL, ["A"]), Vector(types.LONG, [1])]
+    decode_table(values.encode(Table(["sym", "size"], columns)), Counter())
+    nothing = np.empty(0, np.uint8)
+    kernels.whole_frames(nothing, 1)
+    kernels.expand(nothing, nothing, np.empty(256, np.int32))

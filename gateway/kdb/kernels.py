@@ -5,7 +5,7 @@ other kernels then gather a run's columns, and read only what `scan` has checked
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,12 +14,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from gateway.kdb.compiled import inlined, kernel
 from gateway.kdb.limits import MAX_COLUMNS, MAX_MESSAGE_BYTES
 from gateway.kdb.types import CHAR, DICTIONARY, DTYPES, FLOAT, INT, LIST, LONG, REAL, SHORT, SYMBOL, TABLE, TIME
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int32]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Why a walk stopped.
 DONE, INCOMPLETE, MALFORMED, COMPRESSED = 0, -1, -2, -3
@@ -38,15 +38,6 @@ _SYMBOL_ATOM, _ERROR, _SORTED_DICTIONARY, _LAMBDA = 256 - SYMBOL, 128, 127, 100
 _MOST_REPEATED_ATOMS = 16  # or a small message could stand for a huge table
 _UPD, _DOT_U_UPD = (int.from_bytes(name, "little") for name in (b"upd", b".u.upd"))
 _LOW_BITS, _ONES, _MIX = np.uint64(0x7F7F7F7F7F7F7F7F), np.uint64(0x0101010101010101), np.uint64(0x9E3779B97F4A7C15)
-
-
-def _kernel(function: Function) -> Function:
-    # Without Numba's runtime, passing an array costs no reference counting.
-    return cast(Function, numba.njit(cache=True, nogil=True, _nrt=False)(function))
-
-
-def _inlined(function: Function) -> Function:
-    return cast(Function, numba.njit(nogil=True, _nrt=False, forceinline=True)(function))
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: Any) -> Any:
@@ -92,14 +83,14 @@ _copy: Callable[[Bytes, int, Bytes, int, int], None] = intrinsic(_copy_intrinsic
 _trailing_zeros: Callable[[np.uint64], int] = intrinsic(_trailing_zeros_intrinsic)
 
 
-@_inlined
+@inlined
 def _zero_bytes(word: int) -> np.uint64:
     """The top bit of each byte of `word` that is zero."""
     bits = np.uint64(word)
     return ~(((bits & _LOW_BITS) + _LOW_BITS) | bits | _LOW_BITS)
 
 
-@_inlined
+@inlined
 def _skip_symbol(buffer: Bytes, at: int, end: int) -> int:
     while at + 8 <= end:
         zeros = _zero_bytes(_u64(buffer, at))
@@ -113,7 +104,7 @@ def _skip_symbol(buffer: Bytes, at: int, end: int) -> int:
     return INCOMPLETE
 
 
-@_inlined
+@inlined
 def _skip_symbols(buffer: Bytes, at: int, end: int, count: int) -> int:
     while count > 8 and at + 8 <= end:
         count -= np.int64(((_zero_bytes(_u64(buffer, at)) >> np.uint64(7)) * _ONES) >> np.uint64(56))  # type: ignore[assignment]
@@ -124,7 +115,7 @@ def _skip_symbols(buffer: Bytes, at: int, end: int, count: int) -> int:
     return at
 
 
-@_inlined
+@inlined
 def _skip_items(buffer: Bytes, at: int, end: int, qtype: int, count: int) -> int:
     if qtype == SYMBOL:
         return _skip_symbols(buffer, at, end, count)
@@ -134,7 +125,7 @@ def _skip_items(buffer: Bytes, at: int, end: int, qtype: int, count: int) -> int
     return at + size if at + size <= end else INCOMPLETE
 
 
-@_kernel
+@kernel
 def skip(buffer: Bytes, at: int, end: int) -> int:
     """Where the q value at `at` ends, or why that cannot be said."""
     pending = 1
@@ -171,7 +162,7 @@ def skip(buffer: Bytes, at: int, end: int) -> int:
     return at
 
 
-@_inlined
+@inlined
 def _same_bytes(buffer: Bytes, left: int, right: int, size: int) -> bool:
     while size >= 8:
         if _u64(buffer, left) != _u64(buffer, right):
@@ -182,7 +173,7 @@ def _same_bytes(buffer: Bytes, left: int, right: int, size: int) -> bool:
     return size == 0
 
 
-@_inlined
+@inlined
 def _item_kind(buffer: Bytes, at: int) -> int:
     """The kind of a column that holds only the value at `at`."""
     tag = _u8(buffer, at)
@@ -191,7 +182,7 @@ def _item_kind(buffer: Bytes, at: int) -> int:
     return NESTED + tag if LIST < tag <= TIME or (tag == LIST and _u32(buffer, at + 2) == 0) else MIXED
 
 
-@_inlined
+@inlined
 def _holds(wide: int, narrow: int) -> bool:
     """Whether a column of kind `wide` takes values of kind `narrow` without loss."""
     if narrow in (SHORT, INT):
@@ -204,7 +195,7 @@ def _holds(wide: int, narrow: int) -> bool:
     )
 
 
-@_kernel
+@kernel
 def _general_list(buffer: Bytes, at: int, end: int, count: int) -> tuple[int, int]:
     """The end and the kind of `count` items, each with its own type byte."""
     kind = NESTED
@@ -222,7 +213,7 @@ def _general_list(buffer: Bytes, at: int, end: int, count: int) -> tuple[int, in
     return at, kind
 
 
-@_inlined
+@inlined
 def _update_head(buffer: Bytes, at: int, end: int) -> int:
     """Where the table's name starts, if (upd; `table; ...) is at `at`."""
     if at + 21 > end or _u8(buffer, at) != LIST or _u32(buffer, at + 2) != 3:
@@ -240,7 +231,7 @@ def _update_head(buffer: Bytes, at: int, end: int) -> int:
     return after + 1 if known and _u8(buffer, after) == _SYMBOL_ATOM else MALFORMED
 
 
-@_inlined
+@inlined
 def _column_names(buffer: Bytes, at: int, end: int) -> tuple[int, int, int]:
     """For an update's data: where its names start, where its list of columns starts, and how many columns it has."""
     names_at, named = at, -1
@@ -256,7 +247,7 @@ def _column_names(buffer: Bytes, at: int, end: int) -> tuple[int, int, int]:
     return names_at, at, count if count <= MAX_COLUMNS and named in (-1, count) else 0
 
 
-@_inlined
+@inlined
 def _columns(buffer: Bytes, at: int, end: int, count: int, cells: Ints, kinds: Ints) -> tuple[int, int]:
     """Notes where each column is and its kind. Gives the end and the row count; a negative count marks one row of atoms."""
     rows, repeated = -1, 0
@@ -287,7 +278,7 @@ def _columns(buffer: Bytes, at: int, end: int, count: int, cells: Ints, kinds: I
     return at, rows
 
 
-@_inlined
+@inlined
 def _find_run(buffer: Bytes, runs: Ints, oldest: int, count: int, table_at: int, table_size: int) -> int:
     """The latest run of this table, if it is still open."""
     for run in range(count - 1, oldest - 1, -1):
@@ -296,7 +287,7 @@ def _find_run(buffer: Bytes, runs: Ints, oldest: int, count: int, table_at: int,
     return -1
 
 
-@_inlined
+@inlined
 def _fits(buffer: Bytes, run: Ints, names_at: int, names_end: int, count: int, kinds: Ints, new_kinds: int) -> bool:
     if run[COLUMNS] != count or run[NAMES_END] - run[NAMES_AT] != names_end - names_at:
         return False
@@ -307,7 +298,7 @@ def _fits(buffer: Bytes, run: Ints, names_at: int, names_end: int, count: int, k
     return _same_bytes(buffer, run[NAMES_AT], names_at, names_end - names_at)
 
 
-@_inlined
+@inlined
 def _frame_end(buffer: Bytes, at: int) -> int:
     if at + 8 > len(buffer):
         return INCOMPLETE
@@ -317,7 +308,19 @@ def _frame_end(buffer: Bytes, at: int) -> int:
     return at + size if at + size <= len(buffer) else INCOMPLETE
 
 
-@_kernel
+@kernel
+def whole_frames(buffer: Bytes, most: int) -> int:
+    """Where the first `most` IPC messages end, or as many as are whole."""
+    at = 0
+    for _ in range(most):
+        end = _frame_end(buffer, at)
+        if end < 0:
+            break
+        at = end
+    return at
+
+
+@kernel
 def scan(
     buffer: Bytes, framed: bool, most: int, messages: Ints, runs: Ints, cells: Ints, kinds: Ints
 ) -> tuple[int, int, int, int]:
@@ -368,19 +371,19 @@ def scan(
     return at, seen, run_count, DONE
 
 
-@_inlined
+@inlined
 def _put_span(spans: Ints, index: int, offset: int, count: int, qtype: int) -> int:
     spans[OFFSET, index], spans[COUNT, index], spans[QTYPE, index] = offset, count, qtype
     return index + 1
 
 
-@_inlined
+@inlined
 def _put_atom(buffer: Bytes, spans: Ints, index: int, at: int, qtype: int, kind: int) -> int:
     # A blank char is an empty string, in a column of strings as in one of chars.
     return _put_span(spans, index, at, 0 if kind == STRING and _u8(buffer, at) == 32 else 1, qtype)
 
 
-@_inlined
+@inlined
 def _put_item(buffer: Bytes, spans: Ints, index: int, at: int, kind: int) -> int:
     tag = _u8(buffer, at)
     if kind == MIXED:
@@ -390,7 +393,7 @@ def _put_item(buffer: Bytes, spans: Ints, index: int, at: int, kind: int) -> int
     return _put_span(spans, index, at + 6, _u32(buffer, at + 2), kind - NESTED)
 
 
-@_kernel
+@kernel
 def find_spans(buffer: Bytes, messages: Ints, cells: Ints, message: int, column: int, kind: int, spans: Ints) -> int:
     """Where a run keeps one column's values. A nested or mixed column gets one span a row. Gives the span count."""
     count = 0
@@ -414,7 +417,7 @@ def find_spans(buffer: Bytes, messages: Ints, cells: Ints, message: int, column:
     return count
 
 
-@_kernel
+@kernel
 def gather(buffer: Bytes, offsets: Ints, counts: Ints, width: int, out: Bytes) -> None:
     """Joins spans of fixed-width items."""
     filled = 0
@@ -427,7 +430,7 @@ def gather(buffer: Bytes, offsets: Ints, counts: Ints, width: int, out: Bytes) -
         filled += size
 
 
-@_inlined
+@inlined
 def _symbol_key(buffer: Bytes, at: int) -> tuple[int, int]:
     """A symbol's size and key. Under eight bytes it is its own key; a longer one gets a negative hash."""
     if at + 8 <= len(buffer):
@@ -447,7 +450,7 @@ def _symbol_key(buffer: Bytes, at: int) -> tuple[int, int]:
     return size, key | (-1 << 63)
 
 
-@_kernel
+@kernel
 def intern(buffer: Bytes, offsets: Ints, counts: Ints, slots: NDArray[np.int64], codes: Ints, words: Ints) -> int:
     """Numbers the distinct symbols in these spans, and notes where each is in `words`. Gives how many; -1 if too many.
 
@@ -478,7 +481,7 @@ def intern(buffer: Bytes, offsets: Ints, counts: Ints, slots: NDArray[np.int64],
     return distinct
 
 
-@_kernel
+@kernel
 def inflate(stream: Bytes, out: Bytes, recent: Ints) -> bool:
     """Undoes kdb+'s IPC compression, filling `out`. `recent` is 256 scratch slots. False if the stream is damaged."""
     recent[:] = 0
@@ -507,7 +510,7 @@ def inflate(stream: Bytes, out: Bytes, recent: Ints) -> bool:
     return True
 
 
-@_kernel
+@kernel
 def expand(buffer: Bytes, out: Bytes, recent: Ints) -> tuple[int, int]:
     """Copies whole IPC messages into `out`, uncompressed, until one does not fit or is damaged. Gives bytes in and out."""
     at = filled = 0

@@ -9,3 +9,6 @@ SUBSCRIBE = "{enlist[$[count x;.u.sub[;`] each x;.u.sub[`;`]]],.u `i`L`d}"
 SUBSCRIBE_SEGMENTED = "{subdetails[$[count x;x;tablelist[]];`]}"
 
 PING = "1b"
+
+# A log's path can be relative to the tickerplant's working directory.
+DIRECTORY = '@[system;"cd";""]'

@@ -1,0 +1,113 @@
+"""Where to resume in a log that may not hold the rows that we do: it lost some, or we did. No I/O."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gateway.live.position import Position
+from gateway.stamp import SEQ
+
+
+class Hashed(NamedTuple):
+    """Rows as numbers and hashes of their values. A logged row's number is its place in the log."""
+
+    numbers: NDArray[np.int64]
+    hashes: NDArray[np.uint64]
+
+    def after(self, rows: int) -> "Hashed":
+        return Hashed(self.numbers[rows:], self.hashes[rows:])
+
+
+Rows = Callable[[], Iterable[Hashed]]
+
+
+@dataclass(frozen=True)
+class Resume:
+    log_rows: int | None  # None if our place in the log cannot be found
+    maybe_skipped: bool = False  # the log changed further back than the rows that we still have
+
+
+def hashed(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[Hashed]:
+    """A column that a batch lacks counts as null, as it does in the lake."""
+    import polars as pl
+
+    fields = [field for field in schema if field.name != SEQ]
+    kinds = [pa.string() if pa.types.is_dictionary(field.type) else field.type for field in fields]
+    for batch in batches:
+        if batch.num_rows:
+            columns = {
+                str(index): batch[field.name].cast(kind)
+                if field.name in batch.schema.names
+                else pa.nulls(len(batch), kind)
+                for index, (field, kind) in enumerate(zip(fields, kinds, strict=True))
+            }
+            yield Hashed(batch[SEQ].to_numpy(), pl.DataFrame(pa.table(columns)).hash_rows().to_numpy())
+
+
+def find_resume(position: Position, held: Rows, logged: Rows, holds_all: bool) -> Resume:
+    """How many of the log's rows are accounted for. `held` starts at `position.whole_from`, or later unless `holds_all`.
+
+    The answer may pass the end of the log, if the last rows taken were filtered out; the caller caps it.
+    """
+    first_seq = last = None
+    for last in held():
+        first_seq = int(last.numbers[0]) if first_seq is None else first_seq
+    if position.log_rows is None:
+        return Resume(_after_same_row(last, logged()) if last else None if position.next_seq else 0)
+    offset = position.next_seq - position.log_rows
+    if last is None or first_seq is None:
+        if not holds_all and position.kept_seq:
+            return Resume(position.log_rows, maybe_skipped=True)
+        return Resume(_next_kept(logged(), position.whole_from[0], position.log_rows))
+
+    last_row, last_hash = int(last.numbers[-1]) - offset, last.hashes[-1]
+    if any(((rows.numbers == last_row) & (rows.hashes == last_hash)).any() for rows in logged()):
+        return Resume(_next_kept(logged(), last_row + 1, position.log_rows))
+    from_row = position.whole_from[0] if holds_all else max(first_seq - offset, position.whole_from[0])
+    matched = _last_matched(iter(held()), _from(logged(), from_row))
+    if matched is None:
+        return Resume(from_row, maybe_skipped=from_row > position.whole_from[0])
+    return Resume(matched + 1)
+
+
+def _from(logged: Iterable[Hashed], row: int) -> Iterator[Hashed]:
+    for rows in logged:
+        if rows.numbers[-1] >= row:
+            yield rows.after(int(np.searchsorted(rows.numbers, row)))
+
+
+def _next_kept(logged: Iterable[Hashed], from_row: int, most: int) -> int:
+    """Rows that were filtered out stay passed over, up to the first that would be kept."""
+    following = next(_from(logged, from_row), None)
+    return most if following is None else min(most, int(following.numbers[0]))
+
+
+def _after_same_row(held: Hashed, logged: Iterable[Hashed]) -> int | None:
+    """After a gap, only the last row's values can say where we are. Identical rows are told apart by counting."""
+    repeats = int(np.count_nonzero(held.hashes == held.hashes[-1]))
+    found = [int(row) for rows in logged for row in rows.numbers[rows.hashes == held.hashes[-1]][:repeats]]
+    return found[:repeats][-1] + 1 if found else None
+
+
+def _last_matched(held: Iterator[Hashed], logged: Iterator[Hashed]) -> int | None:
+    """A log only ever loses its end, so the logged rows that we hold are in order among ours. Finds the last."""
+    matched, ours = None, next(held, None)
+    for theirs in logged:
+        while len(theirs.hashes):
+            if ours is None:
+                return matched
+            places = np.flatnonzero(ours.hashes == theirs.hashes[0])
+            if not len(places):
+                ours = next(held, None)
+                continue
+            ours = ours.after(int(places[0]))
+            overlap = min(len(ours.hashes), len(theirs.hashes))
+            differences = np.flatnonzero(ours.hashes[:overlap] != theirs.hashes[:overlap])
+            same = int(differences[0]) if len(differences) else overlap
+            matched = int(theirs.numbers[same - 1])
+            ours, theirs = ours.after(same), theirs.after(same)
+    return matched

@@ -1,0 +1,93 @@
+"""What the daemon's threads share."""
+
+import logging
+import random
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from gateway.config import Settings
+from gateway.errors import TickgateError
+from gateway.live.entries import KINESIS, LAKE
+from gateway.live.journal import Journal
+from gateway.live.subscription import Subscription
+from gateway.status import Status
+from gateway.web.hub import Hub
+from lake import BarTable, Lake, LakeError, TickTable
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+
+
+class Stopped(Exception):
+    """The daemon is stopping, and this work can wait for its next start."""
+
+
+class Backoff:
+    """Waits that double up to a limit, jittered so that many clients do not return at once."""
+
+    def __init__(self, first_s: float = 0.1, most_s: float = 5.0) -> None:
+        self._next_s, self._most_s = first_s, most_s
+
+    def next_s(self) -> float:
+        wait_s, self._next_s = self._next_s, min(2 * self._next_s, self._most_s)
+        return wait_s * random.uniform(0.5, 1)
+
+
+@dataclass
+class Context:
+    settings: Settings
+    timezone: str
+    status: Status
+    journal: Journal
+    lake: Lake | None
+    hub: Hub
+    stopping: threading.Event  # take no more from the feed
+    subscription: Subscription | None = None  # the latest
+    subscribed: threading.Event = field(default_factory=threading.Event)
+
+    def sinks_for(self, table: str) -> tuple[str, ...]:
+        sinks = {LAKE: self.settings.lake, KINESIS: self.settings.kinesis}
+        return tuple(name for name, sink in sinks.items() if sink and sink.takes(table))
+
+    def tick_table(self, name: str) -> TickTable | None:
+        """None unless the lake takes this table."""
+        return self.lake.ticks(name, self.timezone) if self.lake and LAKE in self.sinks_for(name) else None
+
+    def bar_table(self, name: str) -> BarTable | None:
+        if not self.lake or LAKE not in self.sinks_for(name):
+            return None
+        spec = self.settings.bars[name].spec
+        return self.lake.bars(name, spec.identity(), spec.key, self.timezone)
+
+    def with_lake(self, work: Callable[[], Result], give_up: threading.Event | None = None) -> Result:
+        return outlast(work, self.status, give_up or self.stopping)
+
+    def check_running(self) -> None:
+        if self.stopping.is_set():
+            raise Stopped
+
+
+def outlast(work: Callable[[], Result], status: Status, give_up: threading.Event) -> Result:
+    """Repeats work on the lake through an outage or a full disk. What only the user can mend is raised."""
+    backoff, failed = Backoff(), False
+    while True:
+        try:
+            result = work()
+        except (LakeError, TickgateError, Stopped):
+            raise
+        except Exception as error:
+            if LAKE not in status.sinks:
+                raise
+            sink, text = status.sinks[LAKE], " ".join(str(error).split())[:300] or type(error).__name__
+            if not failed:
+                log.warning("lake: %s; trying again", text)
+            sink.errors, sink.last_error, failed = sink.errors + 1, text, True
+            if give_up.wait(backoff.next_s()):
+                raise Stopped from error
+        else:
+            if failed:
+                log.info("lake: working again")
+                status.sinks[LAKE].last_error = None
+            return result

@@ -1,0 +1,226 @@
+"""Updates to journal entries: numbered, stamped and made into bars, whether they come from the socket or the log."""
+
+import datetime as dt
+import logging
+import time
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from gateway.config import TableSettings, is_table_name
+from gateway.kdb.decode import Update
+from gateway.live.bars import LiveBars
+from gateway.live.bound import wait_for_room
+from gateway.live.context import Context
+from gateway.live.entries import Entry, Label, time_span_ns
+from gateway.live.position import Position, position_state, row_digest, stored_position
+from gateway.pieces import Piece, Unreadable, rows_as_json
+from gateway.stamp import SEQ, Stamper
+from gateway.status import TableStatus
+from gateway.zones import midnight_ns
+from lake import Gap, Reject
+
+OPEN_DATE, ENDED, SCHEMA = "date", "ended/", "schema/"  # keys of the journal's state
+_ENTRY_BYTES = 2**25
+log = logging.getLogger(__name__)
+
+
+class Intake:
+    """Changes gather here until `commit`. If that fails, the intake is ahead of the journal and must be replaced."""
+
+    def __init__(self, context: Context, bars: LiveBars) -> None:
+        self.context = context
+        self.bars = bars
+        self.date = dt.date.min
+        self.positions: dict[str, Position] = {}
+        self.schemas: dict[str, pa.Schema] = {}  # raw, to name the columns of a log
+        self._stampers: dict[str, Stamper] = {}
+        self._saved_schemas: dict[str, pa.Schema] = {}
+        self._entries: list[Entry] = []
+        self._rejects: list[Reject] = []
+        self._gaps: list[Gap] = []
+        self._state: dict[str, Any] = {}
+        self._moved: set[str] = set()
+        self._unnumbered: set[int] = (
+            set()
+        )  # hashes of today's rejects that use no `_seq`, which each replay meets again
+
+    def declare(self, table: str, raw: pa.Schema) -> None:
+        context = self.context
+        self.schemas[table] = raw
+        if table not in self._stampers:
+            tally = context.status.tables.setdefault(table, TableStatus("ticks")).tally
+            selection = context.settings.selection(table)
+            self._stampers[table] = Stamper(table, context.timezone, selection, self._stored_schema(table), tally)
+        self._stampers[table].check_selection(raw.names)
+        self._stampers[table].stamp(pa.RecordBatch.from_pylist([], raw), dt.date(2000, 1, 1), 0)
+
+    def schema(self, table: str) -> pa.Schema:
+        return self._stampers[table].schema
+
+    def scratch_stamper(self, table: str) -> Stamper:
+        """Stamps as the table's own does, and leaves no trace."""
+        return Stamper(
+            table, self.context.timezone, self.context.settings.selection(table), self.schema(table), Counter()
+        )
+
+    def open_date(self, date: dt.date) -> None:
+        if date != self.date:
+            self._unnumbered.clear()
+        self.date = date
+        self.positions = {
+            table: stored_position(self.context.journal, table, date) or Position() for table in self.schemas
+        }
+        self._state |= {OPEN_DATE: str(date), f"{ENDED}{date}": None}
+
+    def end_date(self, next_date: dt.date) -> None:
+        """Hands the date over to be sealed, once the sinks have everything up to here."""
+        self.close_gaps()
+        self.commit()
+        if any(position.next_seq for position in self.positions.values()):
+            self._state[f"{ENDED}{self.date}"] = self.context.journal.last_id
+            log.info("%s has ended", self.date)
+        self.open_date(next_date)
+        self.commit()
+
+    def take_update(self, update: Update) -> None:
+        self.take(update.table, self.pieces_of(update))
+
+    def take_undeclared(self, update: Update) -> None:
+        """A table that the tickerplant did not have when we subscribed."""
+        for piece in self.pieces_of(update):
+            if isinstance(piece, pa.RecordBatch) and update.table not in self.schemas and is_table_name(update.table):
+                self.declare(update.table, piece.schema)
+                self.positions[update.table] = Position()
+            if isinstance(piece, pa.RecordBatch) and update.table not in self.schemas:
+                piece = Unreadable("no table can have this name", "\n".join(rows_as_json(piece)))
+            self.take(update.table, [piece])
+
+    def pieces_of(self, update: Update) -> list[Piece]:
+        status = self.context.status.tables.get(update.table)
+        return update.pieces(self.schemas.get(update.table, pa.schema([])), status.tally if status else Counter())
+
+    def take(self, table: str, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if table in self._stampers and piece.num_rows:
+                self._take_rows(table, piece)
+            elif isinstance(piece, Unreadable):
+                self._take_unnumbered(table, piece)
+
+    def move(self, table: str, position: Position) -> None:
+        self.positions[table] = position
+        self._moved.add(table)
+
+    def open_gap(self, table: str, reason: str) -> None:
+        """Rows may be missing from the last one held until the next one taken."""
+        position = self.positions[table]
+        if position.open_gap is None:
+            start_ns = position.last_time_ns or midnight_ns(self.date, self.context.timezone)
+            self.move(table, replace(position, open_gap=(start_ns, reason)))
+            log.warning("%s on %s has a gap: %s", table, self.date, reason)
+
+    def close_gaps(self) -> None:
+        """For tables that no row has come for: their gaps run until now, or the end of the date."""
+        end_ns = min(midnight_ns(self.date + dt.timedelta(days=1), self.context.timezone), time.time_ns())
+        for table in self.positions:
+            self._close_gap(table, end_ns)
+
+    def _close_gap(self, table: str, end_ns: int) -> None:
+        position = self.positions[table]
+        if position.open_gap is not None:
+            start_ns, reason = position.open_gap
+            start_ns, end_ns = sorted((start_ns, end_ns))
+            self._gaps.append(Gap(self.date, table, "all", start_ns, end_ns, reason, position.next_seq))
+            self.move(table, replace(position, open_gap=None, gaps_ns=[*position.gaps_ns, (start_ns, end_ns)]))
+            self._entries += self.bars.mark_gap(table, start_ns, end_ns)
+
+    def add(self, entries: list[Entry]) -> None:
+        self._entries += entries
+
+    def commit(self) -> None:
+        """Returns once the journal has it all, and room for more."""
+        context = self.context
+        for stamper in self._stampers.values():
+            self._rejects += stamper.rejects
+            stamper.rejects.clear()
+        if not (self._entries or self._rejects or self._gaps or self._state or self._moved):
+            return
+        for table in self._moved:
+            self._state |= position_state(table, self.date, self.positions[table]) | self._schema_state(table)
+        ledgers = [Entry.of_records(records) for records in (self._rejects, self._gaps) if records and context.lake]
+        deliverable = [entry for entry in self._entries if entry.label.sinks or entry.label.kind == "ticks"]
+        context.journal.write([*ledgers, *deliverable], self._state | self.bars.state())
+        self._report()
+        self._entries, self._rejects, self._gaps, self._state, self._moved = [], [], [], {}, set()
+        wait_for_room(context)
+
+    def _take_rows(self, table: str, piece: Piece) -> None:
+        stamper = self._stampers[table]
+        if isinstance(piece, pa.RecordBatch) and piece.num_columns > len(self.schemas[table]):
+            self.schemas[table] = piece.schema
+        ticks = stamper.stamp(piece, self.date, self.positions[table].next_seq)
+        step = max(1, ticks.num_rows * _ENTRY_BYTES // max(1, ticks.get_total_buffer_size()))
+        for first in range(0, ticks.num_rows, step):
+            part = ticks[first : first + step]
+            is_last = first + step >= ticks.num_rows
+            self._take_ticks(table, part, stamper.next_seq if is_last else part[SEQ][-1].as_py() + 1)
+        position = self.positions[table]
+        position.next_seq, position.last_row = stamper.next_seq, row_digest(piece, piece.num_rows - 1)
+        if position.log_rows is not None:
+            position.log_rows += piece.num_rows
+        self._moved.add(table)
+
+    def _take_ticks(self, table: str, ticks: pa.RecordBatch, next_seq: int) -> None:
+        span_ns, now_ns = time_span_ns(ticks), time.time_ns()
+        self._close_gap(table, span_ns[0] if span_ns else now_ns)
+        position, seqs, sinks = self.positions[table], ticks[SEQ], self.context.sinks_for(table)
+        label = Label("ticks", table, self.date, sinks, span_ns, seqs[0].as_py(), next_seq, position.kept_seq)
+        position.kept_seq = seqs[-1].as_py() + 1
+        if span_ns:  # a time far ahead says nothing of where the feed is
+            position.last_time_ns = span_ns[1] if span_ns[1] < now_ns + 86_400 * 10**9 else position.last_time_ns
+        self._entries += [Entry(label, ticks), *self.bars.push(table, ticks)]
+
+    def _take_unnumbered(self, table: str, piece: Unreadable) -> None:
+        settings = self.context.settings
+        # It could hold any table's columns, so one selection anywhere withholds it.
+        selection = next(
+            (s for s in (settings.selection(table), *settings.tables.values()) if s.columns), TableSettings()
+        )
+        stamper = Stamper(table, None, selection, None, Counter())
+        stamper.stamp(replace(piece, num_rows=0), self.date, 0)
+        if (key := hash(stamper.rejects[0])) not in self._unnumbered:
+            self._unnumbered.add(key)
+            self._rejects += stamper.rejects
+
+    def _stored_schema(self, table: str) -> pa.Schema | None:
+        """The journal's copy comes first, so that a restart need not wait for the lake."""
+        if saved := self.context.journal.get(SCHEMA + table):
+            return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(saved)))
+        lake_table = self.context.tick_table(table)
+        return self.context.with_lake(lake_table.schema) if lake_table else None
+
+    def _schema_state(self, table: str) -> dict[str, str]:
+        schema = self.schema(table)
+        if table in self._saved_schemas and self._saved_schemas[table].equals(schema):
+            return {}
+        self._saved_schemas[table] = schema
+        return {SCHEMA + table: schema.serialize().to_pybytes().hex()}
+
+    def _report(self) -> None:
+        status = self.context.status
+        for entry in self._entries:
+            label, table = entry.label, status.tables[entry.label.table]
+            self.context.hub.publish(label.table, entry.rows)
+            table.rows += entry.rows.num_rows
+            table.date, table.next_seq = str(label.date), label.next_seq
+            if label.span_ns:
+                table.last_time_ns = label.span_ns[1]
+                if status.feed_state == "live" and label.kind == "ticks":
+                    table.skew_s = (time.time_ns() - label.span_ns[1]) / 1e9
+        before = status.rejects
+        status.rejects += len(self._rejects)
+        status.gaps += len(self._gaps)
+        if len(str(before)) < len(str(status.rejects)) or before == 0 < status.rejects:  # one line for each tenfold
+            log.warning("%d rejected so far; the latest: %s", status.rejects, self._rejects[-1].reason)
