@@ -11,9 +11,12 @@ with moto_server() as aws, FaultProxy(aws.url) as proxy:     # the gateway gets 
 
 import base64
 import hashlib
+import html
 import http.client
 import json
+import posixpath
 import random
+import re
 import threading
 import time
 from dataclasses import dataclass, field
@@ -130,7 +133,7 @@ class FaultProxy(Aws):
         if operation:
             service, action, resource = "kinesis", f"kinesis:{operation}", request.get("StreamName", "")
         else:
-            service, (action, resource) = "s3", _s3_call(method, target)
+            service, (action, resource) = "s3", _s3_call(method, target, body)
         with self._lock:
             fault = next((fault for fault in self._faults if fault.applies_to(action, resource)), None)
             kind = fault and fault.kind
@@ -223,12 +226,13 @@ def _without_data(request):
     }
 
 
-def _s3_call(method, target):
+def _s3_call(method, target, body):
     """The IAM action that a path-style S3 request needs, and its resource."""
     url = urlsplit(target)
     resource, query = unquote(url.path).strip("/"), parse_qs(url.query, keep_blank_values=True)
     if "delete" in query:
-        return "s3:DeleteObject", resource
+        keys = [html.unescape(key) for key in re.findall("<Key>(.*?)</Key>", body.decode())]
+        return "s3:DeleteObject", f"{resource}/{posixpath.commonpath(keys)}"
     if "/" not in resource:
         return {"PUT": "s3:CreateBucket", "DELETE": "s3:DeleteBucket"}.get(method, "s3:ListBucket"), resource
     if method == "DELETE":

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import random
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.backoff import Backoff
 from gateway.errors import TickgateError
 from gateway.sinks.kinesis.client import MAX_CONNECTIONS, THROTTLE_CODES, KinesisClient, Throttled
 from gateway.sinks.kinesis.records import Records
@@ -19,8 +19,7 @@ from gateway.status import SinkStatus
 
 MAX_CALL_RECORDS = 500
 MAX_CALL_BYTES = 4 * 2**20  # Kinesis takes 10 MiB, but a smaller call is cheaper to repeat. One record may exceed it
-FIRST_PAUSE_S = 0.025
-MAX_PAUSE_S = 5.0
+FIRST_PAUSE_S = 0.05
 MAX_PAUSE_WHILE_PROGRESSING_S = 0.25
 _LOOK_AHEAD_RECORDS = 4 * MAX_CALL_RECORDS
 _GIVE_UP_CHECK_S = 0.05
@@ -61,17 +60,6 @@ class Trouble:
         self.note(message, errors=int(throttles < len(codes)), throttles=throttles)
 
 
-class Backoff:
-    """Pauses that double, with jitter."""
-
-    def __init__(self) -> None:
-        self._pause_s = FIRST_PAUSE_S
-
-    def pause(self, stop: threading.Event, max_s: float = MAX_PAUSE_S) -> None:
-        self._pause_s = min(2 * self._pause_s, max_s)
-        stop.wait(self._pause_s * random.uniform(0.5, 1.0))
-
-
 class Delivery:
     """One stream's share of a send."""
 
@@ -88,15 +76,15 @@ class Delivery:
         return [partial(self._put_all, np.flatnonzero(queue_numbers % count == task)) for task in range(count)]
 
     def _put_all(self, pending: NDArray[np.intp], stop: threading.Event) -> None:
-        backoff = Backoff()
+        backoff = Backoff(FIRST_PAUSE_S)
         while len(pending) and not stop.is_set():
             places = self._next_call(pending)
             stored = self._put(pending[places].tolist())
             pending = np.delete(pending, places[stored])
             if stored.all():
-                backoff = Backoff()
+                backoff = Backoff(FIRST_PAUSE_S)
             else:
-                backoff.pause(stop, MAX_PAUSE_WHILE_PROGRESSING_S if stored.any() else MAX_PAUSE_S)
+                stop.wait(backoff.next_s(MAX_PAUSE_WHILE_PROGRESSING_S) if stored.any() else backoff.next_s())
 
     def _next_call(self, pending: NDArray[np.intp]) -> NDArray[np.intp]:
         """The places in `pending` of the first record of each queue, as many as one call takes."""

@@ -10,10 +10,11 @@ from functools import cached_property, partial
 
 import pyarrow as pa
 
+from gateway.backoff import Backoff
 from gateway.config import KinesisSettings
 from gateway.errors import ConfigError, TickgateError
 from gateway.sinks.kinesis.client import KinesisClient, KinesisUnavailable, Stream
-from gateway.sinks.kinesis.delivery import Backoff, Delivery, Task, Trouble, run_tasks
+from gateway.sinks.kinesis.delivery import Delivery, Task, Trouble, run_tasks
 from gateway.sinks.kinesis.records import Records, TableRows, packed_records, remove_oversized, row_records
 from gateway.status import SinkStatus
 from lake import Reject
@@ -110,7 +111,7 @@ class KinesisSink:
                         break
                     self._streams.pop(name, None)
                     self._trouble.note_call(error)
-                    backoff.pause(stop)
+                    stop.wait(backoff.next_s())
 
 
 def default_lanes(open_shards: int, is_on_demand: bool) -> int:
