@@ -2,6 +2,7 @@
 
 import os
 import struct
+from itertools import pairwise
 from pathlib import Path
 
 import deflate
@@ -64,7 +65,7 @@ class HdbFile:
         stored = self._stored(bounds[0], bounds[-1])
         blocks = [
             self._plain_block(first + index, stored[begin - bounds[0] : end - bounds[0]])
-            for index, (begin, end) in enumerate(zip(bounds, bounds[1:], strict=False))
+            for index, (begin, end) in enumerate(pairwise(bounds))
         ]
         blocks[-1] = blocks[-1][: stop - last * self._block_bytes]
         blocks[0] = blocks[0][start - first * self._block_bytes :]

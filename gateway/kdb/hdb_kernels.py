@@ -1,8 +1,9 @@
 """The per-row loops of the HDB reader. Numba checks no bounds, so every index from a file is checked here."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from gateway.kdb.compiled import kernel
 
 OFFSET_MASK = 2**56 - 1
 SHORT_TAG_BIAS = 127
@@ -11,7 +12,7 @@ FULL_HEADER_BYTES = 16
 _CHAR = 10
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def compact(
     indexes: NDArray[np.int64], null: int, empty: int, slots: NDArray[np.int32], codes: NDArray[np.int32]
 ) -> int:
@@ -32,42 +33,46 @@ def compact(
     return outside
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def locate_vectors(
-    heap: NDArray[np.uint8], offsets: NDArray[np.int64], qtype: int, width: int, ends: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    """Where the data of each anymap item starts, with their running total of bytes in `ends[1:]`.
+    heap: NDArray[np.uint8],
+    offsets: NDArray[np.int64],
+    qtype: int,
+    width: int,
+    starts: NDArray[np.int64],
+    ends: NDArray[np.int64],
+) -> bool:
+    """Fills in where the data of each anymap item starts, and their running total of bytes in `ends[1:]`.
 
-    Stops short at an item that is no whole vector of `qtype`. Among strings, a char counts as one.
+    False if an item is no whole vector of `qtype`. Among strings, a char counts as one.
     """
-    starts = np.empty(len(offsets), np.int64)
     for row in range(len(offsets)):
         at = offsets[row]
         if at < 0 or at + 2 > len(heap):
-            return starts[:row]
+            return False
         tag = np.int64(heap[at])
         if tag == SHORT_TAG_BIAS + qtype:
             start, count = at + 2, np.int64(heap[at + 1])
         elif qtype == _CHAR and tag == SHORT_TAG_BIAS - _CHAR:
-            start, count = at + 1, 1
+            start, count = at + 1, np.int64(1)
         elif tag == FULL_TAG and at + FULL_HEADER_BYTES <= len(heap) and heap[at + 2] == qtype:
-            start, count = at + FULL_HEADER_BYTES, 0
+            start, count = at + FULL_HEADER_BYTES, np.int64(0)
             for place in range(8):
                 count |= np.int64(heap[at + 8 + place]) << (8 * place)
         else:
-            return starts[:row]
+            return False
         if count < 0 or count > (len(heap) - start) // width:
-            return starts[:row]
+            return False
         starts[row] = start
         ends[row + 1] = ends[row] + count * width
-    return starts
+    return True
 
 
-@njit(cache=True, nogil=True)
-def gather(heap: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """The data that `locate_vectors` found, back to back."""
-    data = np.empty(ends[-1], np.uint8)
+@kernel
+def gather(
+    heap: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64], data: NDArray[np.uint8]
+) -> None:
+    """Copies the data that `locate_vectors` found, back to back."""
     for row in range(len(starts)):
         for place in range(ends[row + 1] - ends[row]):
             data[ends[row] + place] = heap[starts[row] + place]
-    return data

@@ -55,11 +55,12 @@ def read_anymap(column: Path, heap: HdbFile, words: NDArray[Any], tally: Counter
     qtype = anymap.header(first)[0]
     qtype = types.CHAR if qtype == -types.CHAR else qtype
     if qtype in types.DTYPES:
-        ends = np.zeros(len(offsets) + 1, np.int64)
-        starts = hdb_kernels.locate_vectors(anymap.held, offsets - first, qtype, types.DTYPES[qtype].itemsize, ends)
-        if len(starts) == len(offsets):
+        starts, ends = np.empty(len(offsets), np.int64), np.zeros(len(offsets) + 1, np.int64)
+        if hdb_kernels.locate_vectors(anymap.held, offsets - first, qtype, types.DTYPES[qtype].itemsize, starts, ends):
             anymap.spend(int(ends[-1]))
-            return _lists(qtype, ends, hdb_kernels.gather(anymap.held, starts, ends), tally)
+            data = np.empty(ends[-1], np.uint8)
+            hdb_kernels.gather(anymap.held, starts, ends, data)
+            return _lists(qtype, ends, data, tally)
     return decode_column(values.encode([anymap.item(offset, 0) for offset in offsets.tolist()]), tally)
 
 

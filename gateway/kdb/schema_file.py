@@ -8,7 +8,10 @@ import pyarrow as pa
 from gateway.kdb import types
 
 _LETTERS = dict(zip("bg xhijefcspmdznuvt", range(1, 20), strict=True))
-_WORDS = "boolean guid - byte short int long real float char symbol timestamp month date datetime timespan minute second time"
+_WORDS = (
+    "boolean guid - byte short int long real float char symbol "
+    "timestamp month date datetime timespan minute second time"
+)
 _TYPES = {**_LETTERS, **dict(zip(_WORDS.split(), range(1, 20), strict=True)), "": types.SYMBOL}
 _NAME = r"[A-Za-z][A-Za-z0-9_]*"
 _STRING = r'"(?:[^"\\\n]|\\.)*"'

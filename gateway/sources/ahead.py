@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from numpy._core.multiarray import get_handler_name  # type: ignore[attr-defined]
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -14,6 +16,9 @@ _THREADS = min(4, os.cpu_count() or 1)
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, in order, with only a few results in memory. `work` should release the GIL."""
+    if get_handler_name() != "default_allocator":  # PyKX installs one that is not safe across threads.
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="read")
     pending: deque[Future[Result]] = deque()
     try:

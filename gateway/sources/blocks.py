@@ -3,7 +3,7 @@
 import datetime as dt
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -46,11 +46,19 @@ class _Day:
 class BlockSource(Source):
     """One pass finds the blocks that hold each date, so that reading a date reads little else."""
 
-    def __init__(self, name: str, table: str, options: SourceOptions, folder_date: dt.date | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        table: str,
+        options: SourceOptions,
+        folder_date: dt.date | None = None,
+        folder_values: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(name)
         self._table = table
         self._options = options
         self._folder_date = folder_date
+        self._folder_values = folder_values or {}
         self._days: dict[dt.date, _Day] | None = None
 
     @abstractmethod
@@ -92,7 +100,7 @@ class BlockSource(Source):
 
     @cached_property
     def _roles(self) -> Roles:
-        return Roles.find(self.names(), self._options)
+        return Roles.find(list(dict.fromkeys([*self.names(), *self._folder_values])), self._options)
 
     def _survey(self) -> dict[dt.date, _Day]:
         if self._days is None:
@@ -149,6 +157,9 @@ class BlockSource(Source):
             counts: Counter[str] = Counter()
             try:
                 batch = block.load(counts)
+                for name, value in self._folder_values.items():
+                    if name not in batch.schema.names:
+                        batch = batch.append_column(name, _constant(value, batch.num_rows))
                 batch, days = dating.apply(batch) if batch.num_rows else (batch, None)
             except BadValue as error:
                 raise TickgateError(f"{self.name}, {block.locate(error.row)}: {error}") from None
@@ -168,7 +179,7 @@ def row_number(start: int, row: int) -> str:
     return f"row {start + row + 1}"
 
 
-def _constant(symbol: str, rows: int) -> pa.Array:
-    text = np.frombuffer(symbol.encode(errors="backslashreplace"), np.uint8)
+def _constant(value: str, rows: int) -> pa.Array:
+    text = np.frombuffer(value.encode(errors="backslashreplace"), np.uint8)
     names = binary_array(np.array([0, len(text)], np.int32), text).cast(SYMBOL_TYPE.value_type)
     return pa.DictionaryArray.from_arrays(from_values(pa.int32(), np.zeros(rows, np.int32)), names)

@@ -47,7 +47,7 @@ class CsvFile(TextFile):
             quotes, end = quotes - content.count(b'"', start, end), start
         return last
 
-    def _parse(self, content: bytes, columns: Columns, tally: Counter[str]) -> pa.RecordBatch:
+    def _parse(self, content: memoryview, columns: Columns, tally: Counter[str]) -> pa.RecordBatch:
         layout, roles = self._layout, self._roles
         names = [name for name in layout.names if columns is None or name in columns]
         try:
@@ -79,18 +79,18 @@ class CsvFile(TextFile):
             return pa.float64()
         return pa.int64() if name == roles.size else pa.binary()
 
-    def _split_as_text(self, content: bytes, names: list[str]) -> pa.RecordBatch:
+    def _split_as_text(self, content: memoryview, names: list[str]) -> pa.RecordBatch:
         try:
             return self._split(content, dict.fromkeys(names, pa.binary()))
         except pa.ArrowInvalid:
             width = len(self._layout.names)
-            for row, (_, cells) in enumerate(self._filled_rows(content)):
+            for row, (_, cells) in enumerate(self._filled_rows(bytes(content))):
                 if len(cells) != width:
                     fault = f"has {len(cells)} cells where there are {width} columns; correct or remove the line"
                     raise BadValue(row, self._layout.separator.join(cells), fault) from None
             raise
 
-    def _split(self, content: bytes, types: dict[str, pa.DataType]) -> pa.RecordBatch:
+    def _split(self, content: memoryview, types: dict[str, pa.DataType]) -> pa.RecordBatch:
         separator = self._layout.separator
         table = arrow_csv.read_csv(
             pa.BufferReader(content),
@@ -101,7 +101,10 @@ class CsvFile(TextFile):
             ),
             arrow_csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
         )
-        return pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.columns], list(types))
+        return pa.RecordBatch.from_arrays(
+            [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns],
+            list(types),
+        )
 
     def _line_of_row(self, content: bytes, row: int) -> int:
         return next((line for index, (line, _) in enumerate(self._filled_rows(content)) if index == row), 0)

@@ -76,8 +76,19 @@ def find_layout(head: bytes, name: str, options: SourceOptions) -> CsvLayout:
     roles = Roles.find(names, options)
     numeric = [index for index, cell in enumerate(names) if cell == roles.size or is_price(cell, roles)]
     mark = find_decimal_mark(row.cells[index] for row in rows for index in numeric if index < len(row.cells))
+    if mark is None and separator != "," and roles.size:
+        _check_whole_sizes([row.cells[names.index(roles.size)] for row in rows if len(row.cells) == len(names)], name)
     padded = any(cell != cell.strip() for cell in header.cells)
     return CsvLayout(separator, names, unnamed, header.end, mark, padded)
+
+
+def _check_whole_sizes(sizes: list[str], name: str) -> None:
+    """A spreadsheet that separates cells with semicolons often writes 4500 as 4.500."""
+    if doubtful := next((size for size in sizes if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", size.strip())), None):
+        raise TickgateError(
+            f"{name}: the size {doubtful!r} could have a decimal point or a thousands separator; "
+            "save numbers as 1234.5, with commas between cells"
+        )
 
 
 def _header_found(lines: list[bytes], options: SourceOptions) -> tuple[str, _Row] | None:

@@ -3,6 +3,7 @@
 import datetime as dt
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -18,7 +19,7 @@ from lake.nanoseconds import SUFFIX, join_nanoseconds
 
 _UNIX_EPOCH = dt.date(1970, 1, 1)
 
-Days = dt.date | pa.Array | None
+Days: TypeAlias = dt.date | pa.Array | None
 """The date of a whole batch, or a date32 for each row, null where the row has none; or None if no row has one."""
 
 

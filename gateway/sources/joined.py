@@ -19,6 +19,7 @@ class JoinedSource(Source):
         super().__init__(name)
         self._parts = parts
         self._options = options
+        self._settled: set[str] = set()
         self.grouped_by_symbol = any(part.grouped_by_symbol for part in parts)
         self.timezone = next((part.timezone for part in parts if part.timezone), None)
 
@@ -30,9 +31,9 @@ class JoinedSource(Source):
         return list(dict.fromkeys(self._options.tables)) or found
 
     def dates(self, table: str) -> list[dt.date]:
-        return sorted(
-            {date for part in self._holding(table) for date in part.dates(table) if self._options.wants(date)}
-        )
+        found = {date for part in self._holding(table) for date in part.dates(table)}
+        self._settled.add(table)
+        return sorted(filter(self._options.wants, found))
 
     def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
         for part in self._holding(table):
@@ -42,12 +43,15 @@ class JoinedSource(Source):
         return sum(part.estimate_rows(table, date) for part in self._holding(table))
 
     def read_all(self, table: str, tally: Counter[str], columns: Columns = None) -> Iterator[tuple[dt.date, Piece]]:
-        try:
-            for part in self._holding(table):
-                yield from part.read_all(table, tally, columns)
-        except ReadAgain:
-            self.dates(table)  # Settles the types of every part, so that one more pass is enough.
-            raise
+        first_types: dict[str, pa.DataType] = {}
+        for part in self._holding(table):
+            for date, piece in part.read_all(table, tally, columns):
+                if part.infers_types and table not in self._settled and isinstance(piece, pa.RecordBatch):
+                    for field in piece.schema:
+                        if first_types.setdefault(field.name, field.type) != field.type:
+                            self.dates(table)
+                            raise ReadAgain(f"{part.name}: column {field.name} turns out to hold {field.type}")
+                yield date, piece
 
     def schema(self, table: str) -> pa.Schema:
         return next(filter(len, (part.schema(table) for part in self._holding(table))), pa.schema([]))

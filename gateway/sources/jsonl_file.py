@@ -37,7 +37,8 @@ class JsonLinesFile(TextFile):
     def _start(self) -> int:
         return len(codecs.BOM_UTF8) if self._location.head(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
 
-    def _parse(self, content: bytes, columns: Columns, tally: Counter[str]) -> pa.RecordBatch:
+    def _parse(self, block: memoryview, columns: Columns, tally: Counter[str]) -> pa.RecordBatch:
+        content = bytes(block)
         if not content.strip():
             return pa.record_batch([], [])
         try:

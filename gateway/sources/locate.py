@@ -15,7 +15,7 @@ from gateway.sources.text_types import TextTypes
 from lake.store import Store
 
 _DATA_FILE = re.compile(r"\.(parquet|pq|(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
-_EXPORTED_FILE = re.compile(r"([^/=]+)/date=[^/]+/[^/]+")
+_EXPORTED_FILE = re.compile(r"([A-Za-z]\w*)/(date=[^/]+/[^/]+|\d{4}-\d\d-\d\d\.\w+)")
 _KDB_MAGIC = (b"\xff\x01", b"kxzipp")
 _GZIP_MAGIC = b"\x1f\x8b"
 _DELTA_LOG = "_delta_log"

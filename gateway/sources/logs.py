@@ -65,9 +65,9 @@ class LogSource(Source):
 
     def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
         for path in self._holding(table, date):
-            schema, from_hdb = self._schema_for(path, table, date)
+            schema, is_guess = self._schema_for(path, table, date)
             pieces = read_log(path, table, schema, tally, self.note)
-            for piece in _checked(pieces, schema, path, table) if from_hdb else pieces:
+            for piece in _checked(pieces, schema, f"{path}: {table}") if is_guess else pieces:
                 yield select(piece, columns) if isinstance(piece, pa.RecordBatch) else piece
 
     def _holding(self, table: str, date: dt.date) -> list[Path]:
@@ -95,16 +95,16 @@ class LogSource(Source):
         return sorted(found)
 
     def _schema_for(self, path: Path, table: str, date: dt.date) -> tuple[pa.Schema | None, bool]:
-        """The schema, and whether it is an HDB's, whose order of columns is only inferred."""
+        """The schema, and whether to check its order: it is typed from memory, or inferred from an HDB."""
         options = self._options
         if options.columns and table == self._table_of_columns():
-            return schemas.untyped(options.columns), False
+            return schemas.untyped(options.columns), True
         if self._given and (schema := self._given.find(table, date)) is not None:
             return schema, self._given.is_hdb
         if (schema := schemas.from_torq_metadata(path, table)) is not None:
             return schema, False
         stored = options.stored_schema(table) if options.stored_schema else None
-        return (None if stored is None else schemas.from_lake(stored)), False
+        return (None if stored is None else schemas.from_lake(stored)), stored is not None
 
     def _table_of_columns(self) -> str:
         tables = self._options.tables or self.tables()
@@ -113,21 +113,28 @@ class LogSource(Source):
         return tables[0] if len(tables) == 1 else DEFAULT_TABLE
 
 
-def _checked(pieces: Iterator[Piece], schema: pa.Schema, path: Path, table: str) -> Iterator[Piece]:
-    """Fails unless some message has the HDB's types: otherwise its names would go to the wrong columns."""
+def _checked(pieces: Iterator[Piece], schema: pa.Schema, where: str) -> Iterator[Piece]:
+    """Fails unless some message fits the schema: otherwise its names have gone to the wrong columns."""
     misfit, fitted = None, False
     for piece in pieces:
         if not fitted and isinstance(piece, pa.RecordBatch) and piece.num_rows:
-            pairs = zip(schema, piece.schema.types, strict=False)
-            wrong = [(field, kind) for field, kind in pairs if pa.null() != field.type != kind != pa.null()]
+            wrong = [field for field in piece.schema if field.name in schema.names and not _fits(field, schema)]
             fitted, misfit = not wrong, misfit or next(iter(wrong), None)
         yield piece
-    if misfit and not fitted:
-        field, kind = misfit
+    if misfit is not None and not fitted:
         raise UsageError(
-            f"{path}: {table}.{field.name} is {field.type} in the HDB, but the log has {kind} in its place; "
-            "give the tickerplant's sym.q as --schema, or use --columns"
+            f"{where} has {misfit.type} where the names {','.join(schema.names)} put {misfit.name}; "
+            "give --columns in the log's order, or the tickerplant's sym.q as --schema"
         )
+
+
+def _fits(found: pa.Field, schema: pa.Schema) -> bool:
+    expected = schema.field(found.name).type
+    if expected != pa.null():
+        return found.type in (expected, pa.null())
+    if found.name == "time":
+        return bool(pa.types.is_temporal(found.type))
+    return found.name != "sym" or not (pa.types.is_temporal(found.type) or pa.types.is_floating(found.type))
 
 
 def _candidates(folder: Path) -> list[Path]:

@@ -19,7 +19,7 @@ _MOST_BLOCK_BYTES = 2**26
 
 class ParquetFile(BlockSource):
     def __init__(self, location: Location, table: str, options: SourceOptions) -> None:
-        super().__init__(str(location), table, options, location.folder_date)
+        super().__init__(str(location), table, options, location.folder_date, location.folder_values)
         self._location = location
 
     @cached_property

@@ -3,6 +3,7 @@
 import datetime as dt
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -83,8 +84,9 @@ class PartitionedSource(Source):
         """The latest, since columns are added over the years."""
         for date in sorted(self._dated[table], reverse=True):
             for partition in self._dated[table][date]:
-                if len(schema := schema_of(partition)):
-                    return schema
+                with suppress(TickgateError):  # Reading that date will report it.
+                    if len(schema := schema_of(partition)):
+                        return schema
         return next(filter(len, (part.schema(table) for part in reversed(self._undated[table]))), pa.schema([]))
 
 

@@ -33,6 +33,7 @@ CHUNK = "{[t;p;c;span] span sublist " + _ROWS + "}"
 
 CHUNK_CELLS = 2**21
 _TIMEOUT_S = 600.0
+_CONNECT_TIMEOUT_S = 120.0  # kdb+ answers no login while it runs someone else's query.
 _KDB_EPOCH = dt.date(2000, 1, 1)
 
 
@@ -52,7 +53,13 @@ class _Server:
         given = [kx.deserialize(values.frame(values.encode(argument))) for argument in arguments]
         try:
             with kx.SyncQConnection(
-                self.host, self.port, username=self.user, password=self.password, timeout=_TIMEOUT_S, no_ctx=True
+                self.host,
+                self.port,
+                username=self.user,
+                password=self.password,
+                timeout=_TIMEOUT_S,
+                connection_timeout=_CONNECT_TIMEOUT_S,
+                no_ctx=True,
             ) as connection:
                 return _serialise(connection(query, *given))
         except (kx.PyKXException, OSError, RuntimeError) as error:
@@ -155,6 +162,8 @@ def _parse(url: str) -> tuple[_Server, str]:
 def _import_pykx() -> ModuleType:
     # Queries need no licence, and without this PyKX stops to offer one.
     os.environ.setdefault("PYKX_UNLICENSED", "true")
+    # Its replacement for NumPy's allocator corrupts the heap when an array is freed on another thread.
+    os.environ.setdefault("PYKX_NO_ALLOCATOR", "true")
     try:
         import pykx
     except ImportError:

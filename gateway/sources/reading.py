@@ -67,7 +67,7 @@ def read(
         raise UsageError(f"{opened.name} has no {table} on the dates asked for")
 
     tally: Counter[str] = Counter()
-    stamper = Stamper(table, timezone, TableSettings(), None, tally)
+    stamper = Stamper(table, timezone, TableSettings(columns=None, symbols=None), None, tally)
     batches = [batch for day in opened.dates(table) for batch in stamper.stamp_all(opened.read(table, day, tally), day)]
     notes = [*opened.take_notes(), *(f"{reason}: {count:,}" for reason, count in (+tally).items())]
     for reason, rows in Counter(reject.reason for reject in stamper.rejects).items():

@@ -79,7 +79,7 @@ def untyped(names: Sequence[str]) -> pa.Schema:
 
 
 def _from_partitions(partitions: list[StoredTable], date: dt.date) -> pa.Schema:
-    nearest = sorted(reversed(partitions), key=lambda partition: abs((partition.date or date) - date))
+    nearest = sorted(partitions, key=lambda partition: abs((partition.date or date) - date))
     schema = next(filter(len, map(schema_of, nearest)), None) or untyped(nearest[0].open().names)
     return pa.schema(schema.field(name) for name in _log_order(schema.names))
 

@@ -27,6 +27,8 @@ class Source(ABC):
     grouped_by_symbol = False
     """Whether a date's rows may come symbol by symbol, as an HDB's do, and not in time order."""
 
+    infers_types = False
+    """Whether its types are final only once `dates` has been called."""
     timezone: str | None = None
     """The feed's zone, where the source records it, as a lake's table does."""
 

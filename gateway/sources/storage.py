@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow.fs import FileSelector, FileType
@@ -14,6 +15,7 @@ from gateway.errors import TickgateError
 from lake.store import Store
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _SKIP_BYTES = 2**22
 
 
@@ -36,6 +38,12 @@ class Location:
         except ValueError:
             raise TickgateError(f"{self} is in a folder whose date does not exist; rename the folder") from None
 
+    @property
+    def folder_values(self) -> dict[str, str]:
+        """The other columns that Hive's folders hold, such as `sym=AAPL`, as text."""
+        pairs = (unquote(part).partition("=") for part in self.path.split("/")[:-1] if "=" in part)
+        return {name: "" if value == _HIVE_NULL else value for name, _, value in pairs if name != "date"}
+
     def open_file(self) -> pa.NativeFile:
         """The bytes as stored, for random access."""
         file = self.store.open(self.path)
@@ -52,7 +60,7 @@ class Location:
         except (pa.ArrowException, OSError) as error:
             raise unreadable(str(self), error) from None
 
-    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, bytes]]:
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
         """For each offset and size, ascending, that offset and its decompressed bytes."""
         at = 0
         with self.open() if self._compression else self.open_file() as stream:
@@ -65,7 +73,7 @@ class Location:
                 if len(content) < size_bytes:
                     raise TickgateError(f"{self} shrank while being read; try again once it is written")
                 at = offset + size_bytes
-                yield offset, content
+                yield offset, memoryview(content)
 
     @property
     def _compression(self) -> str | None:

@@ -1,6 +1,5 @@
 """What CSV and JSON Lines share: blocks of whole lines, and column types that settle as they are read."""
 
-import datetime as dt
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -9,10 +8,9 @@ from functools import partial
 import pyarrow as pa
 
 from gateway.errors import TickgateError
-from gateway.pieces import Piece
 from gateway.sources.blocks import Block, BlockKey, BlockSource
 from gateway.sources.options import SourceOptions
-from gateway.sources.source import Columns, ReadAgain
+from gateway.sources.source import Columns
 from gateway.sources.storage import Location, unreadable
 from gateway.sources.text_types import TextTypes
 
@@ -23,8 +21,10 @@ MAX_LINE_BYTES = 2**24
 
 
 class TextFile(BlockSource):
+    infers_types = True
+
     def __init__(self, location: Location, table: str, options: SourceOptions, types: TextTypes) -> None:
-        super().__init__(str(location), table, options, location.folder_date)
+        super().__init__(str(location), table, options, location.folder_date, location.folder_values)
         self._location = location
         self._types = types
 
@@ -33,7 +33,7 @@ class TextFile(BlockSource):
         """The offset of the first row."""
 
     @abstractmethod
-    def _parse(self, content: bytes, columns: Columns, tally: Counter[str]) -> pa.RecordBatch: ...
+    def _parse(self, content: memoryview, columns: Columns, tally: Counter[str]) -> pa.RecordBatch: ...
 
     @abstractmethod
     def _line_of_row(self, content: bytes, row: int) -> int:
@@ -42,15 +42,6 @@ class TextFile(BlockSource):
     def _cut(self, content: bytes) -> int:
         """The end of the last whole row."""
         return content.rfind(b"\n") + 1 or content.rfind(b"\r", 0, -1) + 1
-
-    def read_all(self, table: str, tally: Counter[str], columns: Columns = None) -> Iterator[tuple[dt.date, Piece]]:
-        first_types: dict[str, pa.DataType] = {}
-        for date, piece in super().read_all(table, tally, columns):
-            for field in piece.schema if isinstance(piece, pa.RecordBatch) else []:
-                if self._types.get(field.name) and first_types.setdefault(field.name, field.type) != field.type:
-                    raise ReadAgain(f"{self.name}: column {field.name} turns out to hold {field.type}")
-                first_types.setdefault(field.name, field.type)
-            yield date, piece
 
     def _survey_columns(self) -> Columns:
         return None  # All of them, which settles their types and finds a bad line before anything is written.
@@ -63,7 +54,7 @@ class TextFile(BlockSource):
         except (pa.ArrowException, OSError) as error:
             raise unreadable(self.name, error) from None
 
-    def _all_contents(self) -> Iterator[tuple[int, bytes]]:
+    def _all_contents(self) -> Iterator[tuple[int, memoryview]]:
         offset, size, rest = self._start(), FIRST_BLOCK_BYTES, b""
         with self._location.open() as stream:
             stream.read(offset)
@@ -71,16 +62,16 @@ class TextFile(BlockSource):
                 content = rest + more
                 end = len(content) if len(more) < size else self._cut(content)
                 if end:
-                    yield offset, content[:end]
+                    yield offset, memoryview(content)[:end]
                 offset, size, rest = offset + end, BLOCK_BYTES, content[end:]
                 if len(rest) > MAX_LINE_BYTES:
                     raise TickgateError(
                         f"{self.name}, {self._locate(offset, b'', 0)} is over the limit of {MAX_LINE_BYTES:,} bytes"
                     )
         if rest:
-            yield offset, rest
+            yield offset, memoryview(rest)
 
-    def _locate(self, offset: int, content: bytes, row: int) -> str:
+    def _locate(self, offset: int, content: bytes | memoryview, row: int) -> str:
         """Counts lines only now that there is something to report."""
         feeds = returns = 0
         with self._location.open() as stream:
@@ -90,4 +81,4 @@ class TextFile(BlockSource):
                     returns + before.count(b"\r"),
                     offset - len(before),
                 )
-        return f"line {(feeds or returns) + self._line_of_row(content, row) + 1}"
+        return f"line {(feeds or returns) + self._line_of_row(bytes(content), row) + 1}"

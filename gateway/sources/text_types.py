@@ -3,6 +3,7 @@
 import re
 import threading
 from collections import Counter
+from collections.abc import Callable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -66,7 +67,7 @@ class TextTypes:
         if not pc.max(pc.binary_length(text)).as_py():
             return pa.nulls(len(text))
         numeric = known in (pa.int64(), pa.float64())
-        readers = [_to_booleans, lambda cells: to_times(cells, epochs=False)]
+        readers: list[Callable[[pa.Array], pa.Array]] = [_to_booleans, lambda cells: to_times(cells, epochs=False)]
         if numeric or not quoted:
             readers.insert(0, lambda cells: to_numbers(cells, mark, whole=True, identifiers=known != pa.float64()))
         for read in readers:

@@ -1,8 +1,9 @@
 """Times as text, in q's spellings and everyone else's, to the nanosecond. No library reads all of them."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from gateway.kdb.compiled import inlined, kernel
 
 EMPTY, BAD, DATE, TIME_OF_DAY, ZONELESS, ZONED, EPOCH = range(7)
 YEAR_FIRST, DAY_FIRST, MONTH_FIRST = range(3)
@@ -23,7 +24,7 @@ _LOWER_CASE = 32
 Text = NDArray[np.uint8]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def parse_times(text: Text, offsets: NDArray[np.int32], order: int, ns: NDArray[np.int64], forms: Text) -> int:
     """Fills in each row's nanoseconds and form. Returns the forms that occur, a bit each."""
     seen = 0
@@ -33,7 +34,7 @@ def parse_times(text: Text, offsets: NDArray[np.int32], order: int, ns: NDArray[
             at += 1
         while at < end and text[end - 1] <= _SPACE:
             end -= 1
-        form, value = (EMPTY, 0) if at == end else _parse(text, at, end, order)
+        form, value = (EMPTY, 0) if at == end else _parse(text, int(at), int(end), order)
         if value == _FAILED:
             form, value = BAD, 0
         ns[row], forms[row] = value, form
@@ -41,28 +42,28 @@ def parse_times(text: Text, offsets: NDArray[np.int32], order: int, ns: NDArray[
     return seen
 
 
-@njit(cache=True, nogil=True, forceinline=True, _nrt=False)
+@inlined
 def _peek(text: Text, at: int, end: int) -> int:
     """The character at `at` in lower case, or 0 past the end."""
     if at >= end:
         return 0
-    code = np.int64(text[np.uint64(at)])
-    return code | _LOWER_CASE if code > 64 else code  # type: ignore[return-value]
+    code = int(np.int64(text[np.uint64(at)]))
+    return code | _LOWER_CASE if code > 64 else code
 
 
-@njit(cache=True, nogil=True, forceinline=True, _nrt=False)
+@inlined
 def _digits(text: Text, at: int, end: int) -> tuple[int, int]:
     """The number at `at`, and how many digits it has."""
     value, count = 0, 0
     while at + count < end:
-        digit = np.int64(text[np.uint64(at + count)]) - 48
+        digit = int(np.int64(text[np.uint64(at + count)])) - 48
         if digit < 0 or digit > 9:
             break
-        value, count = value * 10 + digit, count + 1  # type: ignore[assignment]
+        value, count = value * 10 + digit, count + 1
     return value, count
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@inlined
 def _parse(text: Text, at: int, end: int, order: int) -> tuple[int, int]:
     negative = text[at] == _DASH
     at += negative
@@ -113,7 +114,7 @@ def _parse(text: Text, at: int, end: int, order: int) -> tuple[int, int]:
     return ZONED, _FAILED if offset == _FAILED else midnight + clock - offset
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@inlined
 def _number(text: Text, at: int, end: int, whole: int, width: int) -> tuple[int, int]:
     """A Unix time in any unit, or 20180903093006 with optional milliseconds. `at` is just past its whole part."""
     billionths, at = _fraction(text, at, end)
@@ -133,7 +134,7 @@ def _number(text: Text, at: int, end: int, whole: int, width: int) -> tuple[int,
     return EPOCH, whole * (_SECOND_NS // per_second) + billionths // per_second
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@inlined
 def _clock(text: Text, at: int, end: int) -> tuple[int, int]:
     """9:30, 09:30:06.5, 093006 or 9:30:06 PM as nanoseconds (negative if it is none of them), and where it ends."""
     hour, width = _digits(text, at, end)
@@ -163,7 +164,7 @@ def _clock(text: Text, at: int, end: int) -> tuple[int, int]:
     return ((hour * 60 + minute) * 60 + second) * _SECOND_NS + billionths, at
 
 
-@njit(cache=True, nogil=True, forceinline=True, _nrt=False)
+@inlined
 def _fraction(text: Text, at: int, end: int) -> tuple[int, int]:
     """Any decimals at `at` as billionths (negative if there are more than nine), and where they end."""
     if _peek(text, at, end) not in (_DOT, _COMMA):
@@ -172,7 +173,7 @@ def _fraction(text: Text, at: int, end: int) -> tuple[int, int]:
     return value * _POWERS[9 - width] if 0 < width <= 9 else -1, at + 1 + width
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@inlined
 def _utc_offset(text: Text, at: int, end: int) -> int:
     """Z, UTC, +08, +0800 or +08:00, which must end the text."""
     at += _peek(text, at, end) == _SPACE
@@ -193,7 +194,7 @@ def _utc_offset(text: Text, at: int, end: int) -> int:
     return (hours * 60 + minutes) * 60 * _SECOND_NS * (1 if sign == _PLUS else -1)
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@inlined
 def _midnight(year: int, month: int, day: int) -> int:
     """The start of a date whose every instant fits 64 bits of nanoseconds."""
     if not (1678 <= year <= 2261 and 1 <= month <= 12 and day >= 1):

@@ -137,7 +137,9 @@ def test_anymap_items_that_double_at_each_level_are_refused(tmp_path):
 
 
 def test_a_link_column_gives_its_row_numbers(tmp_path):
-    HdbWriter(tmp_path, domain="other").write(DAY, "trade", pa.table({"link": pa.array(["a", "b", "a"]).dictionary_encode()}))
+    HdbWriter(tmp_path, domain="other").write(
+        DAY, "trade", pa.table({"link": pa.array(["a", "b", "a"]).dictionary_encode()})
+    )
     (tmp_path / "other").unlink()
     HdbWriter(tmp_path).write(None, "other", pa.table({"size": [1, 2]}))
     assert load(tmp_path)["link"].to_pylist() == [0, 1, 0]
