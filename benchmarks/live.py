@@ -52,7 +52,8 @@ CASES = [
     Case("100,000 symbols, 100 rows", 100, 3_000_000, symbols=100_000),
     Case("40 columns with strings and nulls, 100 rows", 100, 400_000, wide=True),
     Case("3 tables interleaved, 1 row", 1, 600_000, tables=3),
-    Case("compressed, 1,000 rows", 1_000, 3_000_000, symbols=10, compress=True),
+    # Seven symbols of one length, since qroissant takes a compressed message of 256n + 128 plain bytes for an error.
+    Case("compressed, 1,000 rows", 1_000, 3_000_000, symbols=7, compress=True),
 ]
 
 

@@ -43,17 +43,17 @@ def via_pyarrow(messages: Sequence[bytes], schemas: Mapping[str, pa.Schema]) -> 
     gathered = defaultdict(list)
     for message in messages:
         call = qroissant.decode(message, options=_OPTIONS)
-        gathered[call[1].as_py()].extend(pa.RecordBatchReader.from_stream(call[2]))
-    tables = {table.decode(): pa.Table.from_batches(batches) for table, batches in gathered.items()}
+        gathered[call[1].as_py()].append(pa.RecordBatchReader.from_stream(call[2]).read_all())
+    tables = {table.decode(): pa.concat_tables(parts, promote_options="default") for table, parts in gathered.items()}
     return {name: pl.DataFrame([pl.Series(c, _strings(t[c])) for c in t.column_names]) for name, t in tables.items()}
 
 
 def _strings(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
     """qroissant gives a string as a list of chars. Their bytes lie end to end, so new offsets are all that it needs."""
-    if not pa.types.is_list(column.type):
+    if not pa.types.is_large_list(column.type):
         return column
     lists = column.combine_chunks()
-    return pa.StringArray.from_buffers(len(lists), lists.buffers()[1], lists.values.buffers()[-1])
+    return pa.LargeStringArray.from_buffers(len(lists), lists.buffers()[1], lists.values.buffers()[-1])
 
 
 def via_polars(messages: Sequence[bytes], schemas: Mapping[str, pa.Schema]) -> dict[str, pl.DataFrame]:
