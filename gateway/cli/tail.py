@@ -26,7 +26,7 @@ def tail(
     url: GatewayUrl = None,
 ) -> None:
     """Print a running gateway's ticks or bars as they arrive: in columns on a terminal, else as JSON lines."""
-    from gateway.sinks.kinesis.lines import json_lines
+    from gateway.sinks.kinesis.records import json_lines
     from gateway.web.address import find_gateway
     from gateway.web.client import Subscription
     from gateway.web.columns import Columns

@@ -30,7 +30,10 @@ def find_gateway(url: str | None = None, config: Path | str | None = None, token
         from gateway.config import DEFAULT_CONFIG, load_settings, split_address
 
         http = load_settings(Path(config) if config else DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None).http
-        url = _checked_url(url) if url else url_of(*split_address(http.listen))
+        host, port = split_address(http.listen)
+        if not url and not port:
+            raise UsageError("http.listen takes any free port, so give the URL that the gateway printed, with --url")
+        url = _checked_url(url) if url else url_of(host, port)
         found = Address(url, http.token.get_secret_value() if http.token else "")
     token = (token or found.token).strip()
     if not token.isprintable():

@@ -64,7 +64,7 @@ spec:
         prometheus.io/port: "9870"
     spec:
       serviceAccountName: tickerplant
-      terminationGracePeriodSeconds: 60  # the drain takes at most 30 s
+      terminationGracePeriodSeconds: 60  # the drain takes at most 20 s
       securityContext:
         fsGroup: 10001
       containers:

@@ -48,9 +48,9 @@ function showRate(uptime, ticks) {
   const rate = (ticks - readings[0].ticks) / (uptime - readings[0].uptime);
   byId("rate").textContent = count(+rate.toFixed(rate < 10 ? 1 : 0));
   rates = [...rates, rate].slice(-RATES_KEPT);
-  const top = Math.max(1, ...rates);
-  const points = rates.map((each, index) => `${index / Math.max(1, rates.length - 1)},${20 - (19 * each) / top}`);
-  byId("rates").setAttribute("points", points.join(" "));
+  const top = 1.2 * Math.max(1, ...rates);
+  const points = rates.map((each, index) => `${index / Math.max(1, rates.length - 1)},${20 - (20 * each) / top}`);
+  byId("rates").setAttribute("points", `0,20 ${points.join(" ")} 1,20`);
 }
 
 function sinkElements([name, sink]) {

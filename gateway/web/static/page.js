@@ -7,8 +7,10 @@ import { byId, element } from "./text.js";
 
 const STATUS_EVERY_MS = 1000;
 const BARS_EVERY_MS = 400;
-const HISTORY_EVERY_MS = 60000; // also picks up bars that sealing has put right
+// Reading the lake is dear, so it is done only after a break in the bars: at once, then as the lake catches up.
+const HISTORY_AFTER_MS = [0, 3000, 15000, 90000];
 const HISTORY_RETRY_MS = 5000;
+const HISTORY_TIMEOUT_MS = 120000;
 const TIMEOUT_MS = 10000;
 
 const asked = new URLSearchParams(location.search);
@@ -21,30 +23,31 @@ let status = null; // null while the gateway does not answer
 
 class Refused extends Error {}
 
-async function get(path, query = {}) {
+async function get(path, query = {}, timeoutMs = TIMEOUT_MS) {
   const token = sessionStorage.getItem("token");
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
     // A header's characters are bytes, so the token goes as its UTF-8.
     headers: token ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}` } : {},
-    signal: AbortSignal.timeout(TIMEOUT_MS),
+    signal: AbortSignal.timeout(timeoutMs),
   });
   if (response.ok) return response.json();
   throw Object.assign(new Refused(await response.text()), { code: response.status });
 }
 
 function watch(table, sym) {
-  watched = { table, sym, bars: new Map(), historyDue: 0, loaded: false, problem: "" };
+  watched = { table, sym, bars: new Map(), historyDue: [], loading: false, loaded: false, problem: "" };
   if (table && sym !== null) history.replaceState(null, "", `?${new URLSearchParams({ table, sym })}`);
   document.title = sym ? `${sym} · tickgate` : "tickgate";
   byId("symbol").textContent = sym;
   zoomOut();
+  planHistory(watched);
   if (status) refreshBars();
 }
 
 async function refreshStatus() {
   try {
     const latest = await get("status");
-    if (!status) watched.historyDue = 0;
+    if (!status) planHistory(watched);
     status = latest;
     byId("unlock").hidden = true;
     showHealth(status);
@@ -88,39 +91,51 @@ async function refreshBars() {
   try {
     if (!byId("table").hidden && own.sym === null) {
       const [busiest] = await loadSymbols(own);
+      own.problem = "";
       if (busiest && own === watched) return watch(own.table, busiest.sym);
     } else if (!byId("table").hidden) {
-      if (Date.now() >= own.historyDue) loadHistory(own); // not awaited: a slow lake must not stop the open bar
-      merge(own.bars, await get("bars", { table: own.table, sym: own.sym, recent: true }));
+      const recent = await get("bars", { table: own.table, sym: own.sym, recent: true });
+      if (recent.length && !own.bars.has(keyOf(recent[0]))) planHistory(own);
+      merge(own.bars, recent);
+      if (Date.now() >= own.historyDue[0]) loadHistory(own); // not awaited: a slow lake must not stop the open bar
     }
   } catch (error) {
-    if (error instanceof Refused) own.problem = error.message;
+    if (error instanceof Refused) Object.assign(own, { problem: error.message, historyDue: [0] });
   }
   if (status) draw();
 }
 
+function planHistory(own) {
+  own.historyDue = HISTORY_AFTER_MS.map((ms) => Date.now() + ms);
+}
+
 async function loadHistory(own) {
-  own.historyDue = Date.now() + HISTORY_EVERY_MS;
+  if (own.loading) return;
+  own.loading = true;
+  own.historyDue = own.historyDue.filter((due) => due > Date.now());
   try {
-    merge(own.bars, await get("bars", { table: own.table, sym: own.sym }));
+    merge(own.bars, await get("bars", { table: own.table, sym: own.sym }, HISTORY_TIMEOUT_MS));
     Object.assign(own, { loaded: true, problem: "" });
   } catch {
-    Object.assign(own, { historyDue: Date.now() + HISTORY_RETRY_MS, problem: "earlier bars cannot be read just now" });
+    own.historyDue = [Date.now() + HISTORY_RETRY_MS];
+    own.problem = "earlier bars cannot be read just now";
   }
+  own.loading = false;
 }
+
+const keyOf = (bar) => `${bar.date} ${bar.bar ?? bar.start}`;
 
 /** Replies can pass each other, but a later version of a bar never has fewer trades. */
 function merge(bars, arrived) {
-  for (const bar of arrived) {
-    const key = `${bar.date} ${bar.bar ?? bar.start}`;
-    if (!(bars.get(key)?.trades > bar.trades)) bars.set(key, bar);
-  }
+  for (const bar of arrived) if (!(bars.get(keyOf(bar))?.trades > bar.trades)) bars.set(keyOf(bar), bar);
 }
 
 function newestDay(bars) {
-  const date = [...bars.values()].reduce((newest, bar) => (bar.date > newest ? bar.date : newest), "");
-  for (const [key, bar] of bars) if (bar.date !== date) bars.delete(key);
-  return [...bars.values()].sort((a, b) => (a.bar ?? a.start) - (b.bar ?? b.start));
+  const dates = [...new Set([...bars.values()].map((bar) => bar.date))].sort();
+  const date = dates.at(-1);
+  // The date before stays a while, since the gateway's recent bars reach back into it.
+  if (dates.length > 2) for (const [key, bar] of bars) if (bar.date === dates[0]) bars.delete(key);
+  return [...bars.values()].filter((bar) => bar.date === date).sort((a, b) => (a.bar ?? a.start) - (b.bar ?? b.start));
 }
 
 function draw() {
@@ -148,8 +163,7 @@ function whyEmpty() {
 async function repeat(work, everyMs) {
   const started = performance.now();
   try {
-    if (document.hidden) watched.historyDue = 0;
-    else await work();
+    if (!document.hidden) await work();
   } finally {
     setTimeout(repeat, Math.max(everyMs, Math.min(2000, performance.now() - started)), work, everyMs);
   }

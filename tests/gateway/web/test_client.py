@@ -141,3 +141,9 @@ def test_a_url_is_not_sent_the_token_of_a_file_that_was_not_named(tmp_path, monk
 def test_a_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(UsageError, match=r"^the gateway's URL must look like http://127.0.0.1:9870$"):
         find_gateway(url)
+
+
+def test_settings_that_name_no_port_cannot_find_the_gateway(tmp_path):
+    (tmp_path / "any.toml").write_text('[http]\nlisten = "127.0.0.1:0"')
+    with pytest.raises(UsageError, match="takes any free port"):
+        find_gateway(config=tmp_path / "any.toml")

@@ -1,11 +1,14 @@
 """The live page in a real browser."""
 
+import re
+
+import pyarrow as pa
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.running_gateway import running_gateway
 from gateway.status import TableStatus
 from tests.support.browser import chromium
+from tests.support.gateway import Gateway
 from tests.support.tickerplant import RunningTickerplant, trades
 from tests.support.web import RunningServer, bar
 
@@ -37,25 +40,24 @@ def test_a_real_gateways_candles_appear_and_change_and_its_symbols_stay_text(pag
     symbols = ("<script>", "<img src=x onerror=alert(1)>")
     minute_ns = 60 * 10**9
     # The grace keeps the open bar open however slow this machine is.
-    settings = 'lake = {uri = "lake", commit_every = "100ms"}\nbars.trade_1m = {window = "1m", grace = "5m"}'
+    bars = {"trade_1m": {"window": "1m", "grace": "5m"}}
     with (
         RunningTickerplant(tmp_path / "tplog") as plant,
-        running_gateway(tmp_path, plant.address, settings) as gateway,
+        Gateway(tmp_path, plant.address, bars=bars) as gateway,
     ):
-        page.goto(gateway.url)
+        gateway.start().wait_until_live()
+        page.goto(re.search(r"http://\S+", gateway.stderr)[0])
         expect(page.locator("#notice")).to_contain_text("Waiting for the first tick")
         expect(page.locator("#state")).to_have_text("live")
 
         # Two hours: the engine lets go of the early bars, so they must come from the lake.
         plant.publish("trade", trades(0, 120, symbols=symbols[:1], step_ns=minute_ns), rows_per_message=1)
-        gateway.wait_until_delivered({"trade": 120})
-        page.reload()
         expect(page.locator(CANDLES)).to_have_count(120)
         expect(page.locator("#symbol")).to_have_text("<script>")
         shape = page.locator(CANDLES).last.get_attribute("d")
 
         same_minute = trades(119, 1, symbols=symbols[:1], step_ns=minute_ns)
-        plant.publish("trade", same_minute.set_column(2, "price", [[123.25]]))
+        plant.publish("trade", same_minute.set_column(2, "price", pa.array([123.25])))
         expect(page.locator("#price")).to_have_text("123.25")
         expect(page.locator("#bar")).to_contain_text("Open bar06:29")  # 11:29 UTC, in the browser's zone
         expect(page.locator("#bar")).to_contain_text("Volume240Trades2")
