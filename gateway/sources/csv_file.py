@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
@@ -20,6 +21,7 @@ from gateway.sources.times import BadValue
 
 _HEAD_BYTES = 2**18
 _MOST_LINES_IN_A_CELL = 1000
+_OPEN_QUOTE = "opens a cell that does not end with one; close it, and double any quote inside"
 _SYMBOL_BYTES = pa.dictionary(pa.int32(), pa.binary())
 
 
@@ -54,6 +56,7 @@ class CsvFile(TextFile):
             cells = self._split(content, {name: self._quick_type(name, roles) for name in names})
         except pa.ArrowInvalid:
             cells = self._split_as_text(content, names)
+        self._check_quotes(content, cells.num_rows)
         if not cells.num_rows:
             return cells
         if _blank_rows(cells) is not None:  # Such as ",,,". Only all the columns can tell.
@@ -67,6 +70,14 @@ class CsvFile(TextFile):
             arrays[name] = self._types.convert(name, column, roles, layout.decimal_mark, tally)
         kept = {name: array for name, array in arrays.items() if name not in layout.unnamed or self._types.get(name)}
         return pa.RecordBatch.from_arrays(list(kept.values()), list(kept))
+
+    def _check_quotes(self, content: memoryview, rows: int) -> None:
+        """A quote left open in a row's last cell would swallow the rows after it, and Arrow would say nothing."""
+        octets = np.frombuffer(content, np.uint8)
+        if (octets == ord('"')).any() and np.count_nonzero(octets[:-1] == ord("\n")) + 1 != rows:
+            for row, (_, cells) in enumerate(self._filled_rows(bytes(content))):
+                if cells is None:
+                    raise BadValue(row, '"', _OPEN_QUOTE)
 
     def _quick_type(self, name: str, roles: Roles) -> pa.DataType:
         """What the parser itself can be trusted to make of a column. All else comes as bytes, to be looked at."""
@@ -85,6 +96,8 @@ class CsvFile(TextFile):
         except pa.ArrowInvalid:
             width = len(self._layout.names)
             for row, (_, cells) in enumerate(self._filled_rows(bytes(content))):
+                if cells is None:
+                    raise BadValue(row, '"', _OPEN_QUOTE) from None
                 if len(cells) != width:
                     fault = f"has {len(cells)} cells where there are {width} columns; correct or remove the line"
                     raise BadValue(row, self._layout.separator.join(cells), fault) from None
@@ -109,17 +122,17 @@ class CsvFile(TextFile):
     def _line_of_row(self, content: bytes, row: int) -> int:
         return next((line for index, (line, _) in enumerate(self._filled_rows(content)) if index == row), 0)
 
-    def _filled_rows(self, content: bytes) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, after the number of lines before it."""
+    def _filled_rows(self, content: bytes) -> Iterator[tuple[int, list[str] | None]]:
+        """Each row that is not blank, after the number of lines before it. A row whose quotes are wrong is None."""
         text = io.StringIO(content.decode(errors="backslashreplace"), newline="")
-        reader, line = csv.reader(text, delimiter=self._layout.separator), 0
+        reader, line = csv.reader(text, delimiter=self._layout.separator, strict=True), 0
         try:
             for cells in reader:
                 if "".join(cells).strip():
                     yield line, cells
                 line = reader.line_num
         except csv.Error:
-            yield line, ["a quote that never closes"]
+            yield line, None
 
 
 def _blank_rows(cells: pa.RecordBatch) -> pa.Array | None:

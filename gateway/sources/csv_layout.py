@@ -45,8 +45,9 @@ class _Row:
         return [cell.strip() for cell in self.cells if cell.strip()]
 
     @property
-    def has_values(self) -> bool:
-        return any(_VALUE.fullmatch(cell) for cell in self.filled)
+    def values(self) -> int:
+        """How many of its cells are numbers or times."""
+        return sum(bool(_VALUE.fullmatch(cell)) for cell in self.filled)
 
 
 def find_layout(head: bytes, name: str, options: SourceOptions) -> CsvLayout:
@@ -99,10 +100,10 @@ def _header_found(lines: list[bytes], options: SourceOptions) -> tuple[str, _Row
         for index, row in enumerate(rows):
             if len(row.cells) > MAX_COLUMNS:
                 return separator, row
-            usual = 0 if _all_values(row) else len(Roles.find(row.filled, options).found())
-            above_values = any(below.has_values for below in rows[index + 1 : index + 2])
-            follows_values = any(len(above.cells) == len(row.cells) and above.has_values for above in rows[:index])
-            if usual > 1 or (above_values and not row.has_values and not follows_values):
+            usual = 0 if 2 * row.values > len(row.filled) else len(Roles.find(row.filled, options).found())
+            above_values = any(below.values for below in rows[index + 1 : index + 2])
+            follows_ticks = any(_is_tick(above, len(row.cells)) for above in rows[:index])
+            if not follows_ticks and (usual > 1 or (above_values and not row.values)):
                 candidates.append(((usual, len(row.filled), -row.start), separator, row))
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else None
 
@@ -112,14 +113,15 @@ def _header_given(lines: list[bytes], options: SourceOptions) -> tuple[str, _Row
     width = len(options.columns)
     for separator in _SEPARATORS:
         rows = (row for row in islice(_rows(lines, separator), _MOST_TITLE_ROWS) if len(row.filled) >= min(2, width))
-        first = next((row for row in rows if row.has_values), None)
+        first = next((row for row in rows if row.values), None)
         if first and len(first.cells) >= width and not "".join(first.cells[width:]).strip():
             return separator, _Row(list(options.columns), first.start, first.start)
     return None
 
 
-def _all_values(row: _Row) -> bool:
-    return 2 * sum(bool(_VALUE.fullmatch(cell)) for cell in row.filled) > len(row.filled)
+def _is_tick(row: _Row, width: int) -> bool:
+    """Unlike a title, it must never be passed over."""
+    return len(row.cells) == width and row.values >= 2 and len(row.filled) > min(width // 2, 5)
 
 
 def _rows(lines: list[bytes], separator: str) -> Iterator[_Row]:

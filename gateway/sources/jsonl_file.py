@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -41,11 +42,7 @@ class JsonLinesFile(TextFile):
         content = bytes(block)
         if not content.strip():
             return pa.record_batch([], [])
-        try:
-            frame = pl.read_ndjson(self._with_exact_times(content), infer_schema_length=None)
-        except pl.exceptions.PolarsError as error:
-            rows = sum(1 for _ in _objects(content))  # Raises at the line to blame, if one is.
-            raise BadValue(0, "", f"starts {rows} lines that make no table: {str(error).splitlines()[0]}") from None
+        frame = _to_frame(self._with_exact_times(content))
         arrays = {}
         for name in dict.fromkeys([*self.names(), *frame.columns]):
             if columns is None or name in columns:
@@ -63,10 +60,22 @@ class JsonLinesFile(TextFile):
         return filled[row] if row < len(filled) else 0
 
 
+def _to_frame(content: bytes) -> pl.DataFrame:
+    with suppress(pl.exceptions.PolarsError):
+        return pl.read_ndjson(content, infer_schema_length=None)
+    # Python's parser names the line to blame, and reads the bare NaN and Infinity that Python itself writes.
+    strict = "\n".join(map(json.dumps, _objects(content)))
+    try:
+        return pl.read_ndjson(strict.encode(), infer_schema_length=None)
+    except pl.exceptions.PolarsError as error:
+        fault = f"and the lines after it make no table ({str(error).splitlines()[0]}); give each key one kind of value"
+        raise BadValue(0, strict.partition("\n")[0], fault) from None
+
+
 def _objects(content: bytes) -> Iterator[dict[str, Any]]:
     for row, line in enumerate(filter(bytes.strip, content.splitlines())):
         try:
-            value = json.loads(line.decode())
+            value = json.loads(line.decode(), parse_constant=lambda word: None if word == "NaN" else word)
         except (ValueError, RecursionError) as error:
             raise BadValue(row, line, f"is not JSON in UTF-8 ({error}); write one whole object a line") from None
         if not isinstance(value, dict):

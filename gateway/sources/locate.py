@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gateway.errors import TickgateError, UsageError
+from gateway.sources.blocks import BlockSource
 from gateway.sources.joined import JoinedSource
 from gateway.sources.options import SourceOptions
 from gateway.sources.source import Source
@@ -32,6 +33,7 @@ def open_sources(locations: Iterable[str | os.PathLike[str]], options: SourceOpt
         except OSError as error:
             raise unreadable(without_password(name), error) from None
     shown = ", ".join(map(without_password, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    finder.check_flags_apply(shown)
     return JoinedSource(shown, finder.parts(shown), options)
 
 
@@ -45,6 +47,7 @@ class _Finder:
         self._parts: list[Source] = []
         self._logs: list[Path] = []
         self._notes: list[str] = []
+        self._has_csv = False
         self._seen: set[str] = set()
         self._text_types: dict[str, TextTypes] = {}
 
@@ -57,6 +60,13 @@ class _Finder:
         for note in self._notes:
             logs.note(note)
         return [logs, *self._parts]
+
+    def check_flags_apply(self, name: str) -> None:
+        """Someone who takes these flags for filters must not get every column and symbol instead."""
+        if self._options.columns and not (self._logs or self._has_csv):
+            raise UsageError(f"{name} names its own columns; to select some, set tables.NAME.columns in a --config")
+        if self._options.symbol is not None and not any(isinstance(part, BlockSource) for part in self._parts):
+            raise UsageError(f"--symbol is for a file with no symbol column, which {name} is not")
 
     def add(self, name: str) -> None:
         scheme = name.partition("://")[0] if "://" in name else "file"
@@ -91,7 +101,7 @@ class _Finder:
                 magic.startswith(_GZIP_MAGIC) and not _DATA_FILE.search(path.name)
             )
             # A link's own name may be the one that has the log's date.
-            if not (is_kdb and self._add_kdb(Path(name) if os.path.exists(name) else path)):
+            if not (is_kdb and self._add_kdb(Path(name).absolute() if os.path.exists(name) else path)):
                 self._add_file(Location(Store(str(path.parent)), path.name), self._options.file_table)
         elif not (self._add_delta(store) or self._add_kdb(path) or self._add_files(store)):
             raise UsageError(f"{name} holds no log, HDB, Delta table, or CSV, JSON Lines or Parquet file")
@@ -162,8 +172,6 @@ class _Finder:
 
     def _add_file(self, location: Location, table: str) -> list[str]:
         """Returns its columns."""
-        from gateway.sources.blocks import BlockSource
-
         head = location.head(1024).removeprefix(codecs.BOM_UTF8).lstrip()
         file: BlockSource
         if not head:
@@ -185,6 +193,7 @@ class _Finder:
         else:
             from gateway.sources.csv_file import CsvFile
 
+            self._has_csv = True
             file = CsvFile(location, table, self._options, self._types_of(table))
         self._parts.append(file)
         return file.names()

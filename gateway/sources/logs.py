@@ -64,10 +64,13 @@ class LogSource(Source):
         )
 
     def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
+        named = set(self._options.columns if self._options.columns and table == self._table_of_columns() else ())
         for path in self._holding(table, date):
             schema, is_guess = self._schema_for(path, table, date)
             pieces = read_log(path, table, schema, tally, self.note)
             for piece in _checked(pieces, schema, f"{path}: {table}") if is_guess else pieces:
+                if isinstance(piece, pa.RecordBatch) and named and not named.issuperset(piece.schema.names):
+                    raise UsageError(f"{path} names its own columns ({','.join(piece.schema.names)}); drop --columns")
                 yield select(piece, columns) if isinstance(piece, pa.RecordBatch) else piece
 
     def _holding(self, table: str, date: dt.date) -> list[Path]:

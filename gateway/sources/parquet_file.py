@@ -14,6 +14,7 @@ from gateway.sources.source import Columns
 from gateway.sources.storage import Location, unreadable
 
 BLOCK_ROWS = 2**20
+_SAMPLE_ROWS = 1024
 _MOST_BLOCK_BYTES = 2**26
 
 
@@ -39,73 +40,68 @@ class ParquetFile(BlockSource):
 
     def schema(self, table: str) -> pa.Schema:
         """From the first few rows, since a whole row group of all the columns can take long."""
-        try:
-            with self._location.open_file() as file:
-                first = next(pq.ParquetFile(file, pre_buffer=False).iter_batches(1024, use_threads=False), None)
-        except (pa.ArrowException, OSError) as error:
-            raise unreadable(self.name, error) from None
-        if first is None:
-            return pa.schema([])
-        names = dict(zip(self.names(), self.names(), strict=True))
-        return self._loader()(Block(0, partial(_to_raw, first, names, self._roles.sym), partial(row_number, 0)))[
-            1
-        ].schema
+        names = {name: name for name in self.names()}
+        first = next(parquet_blocks(self._location, names, self._roles.sym, None, _SAMPLE_ROWS), None)
+        return self._loader()(first)[1].schema if first else pa.schema([])
 
 
 def parquet_blocks(
-    location: Location, names: Mapping[str, str], sym: str | None, keys: list[BlockKey] | None
+    location: Location, names: Mapping[str, str], sym: str | None, keys: list[BlockKey] | None, most_rows: int = 0
 ) -> Iterator[Block]:
     """`names` maps each stored column to read to what it is called. A block's key is its first row in the file."""
     wanted = None if keys is None else set(keys)
     try:
-        with location.open_file() as file:
-            metadata = pq.read_metadata(file)
-        stored = [name for name in metadata.schema.to_arrow_schema().names if name in names]
-        reopen = partial(_open, location, metadata, [name for name in stored if names[name] == sym])
-        start = 0
-        for index in range(metadata.num_row_groups):
-            group = metadata.row_group(index)
-            step = max(1, min(BLOCK_ROWS, group.num_rows * _MOST_BLOCK_BYTES // max(group.total_byte_size, 1)))
-            starts = range(start, start + group.num_rows, step)
-            start += group.num_rows
-            if not starts or (wanted is not None and wanted.isdisjoint(starts)):
+        reader, start = _Reader(location, names, sym), 0
+        for index in range(reader.metadata.num_row_groups):
+            group = reader.metadata.row_group(index)
+            fitting = group.num_rows * _MOST_BLOCK_BYTES // max(group.total_byte_size, 1)
+            rows = range(start, start + group.num_rows)
+            start = rows.stop
+            step = max(1, min(most_rows or BLOCK_ROWS, fitting))
+            if not rows or (wanted is not None and not any(key in rows for key in wanted)):
                 continue
-            if len(starts) == 1:  # Then other threads can decode it.
-                yield Block(
-                    starts[0], partial(_load_group, reopen, index, stored, names, sym), partial(row_number, starts[0])
-                )
+            if len(rows) <= step:  # Then other threads can decode it.
+                yield Block(rows.start, partial(reader.load_group, index), partial(row_number, rows.start))
                 continue
-            row = starts[0]
-            with reopen() as parquet:
-                for batch in parquet.iter_batches(step, [index], stored):
-                    yield Block(row, partial(_to_raw, batch, names, sym), partial(row_number, row))
-                    row += batch.num_rows
+            first = rows.start
+            for batch in reader.stream_group(index, step):
+                yield Block(first, partial(reader.convert, batch), partial(row_number, first))
+                first += batch.num_rows
     except (pa.ArrowException, OSError) as error:
         raise unreadable(str(location), error) from None
 
 
-def _open(location: Location, metadata: pq.FileMetaData, symbols: list[str]) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        location.open_file(), metadata=metadata, read_dictionary=symbols, pre_buffer=False, buffer_size=2**20
-    )
+class _Reader:
+    """Each read opens the file anew, so threads can share it."""
 
+    def __init__(self, location: Location, names: Mapping[str, str], sym: str | None) -> None:
+        self._location, self._names, self._sym = location, names, sym
+        with location.open_file() as file:
+            self.metadata = pq.read_metadata(file)
+        self._stored = [name for name in self.metadata.schema.to_arrow_schema().names if name in names]
+        # Spark's default form of timestamp is in UTC, though nothing in the file says so. Arrow's own files do say.
+        from_arrow = b"ARROW:schema" in (self.metadata.metadata or {})
+        self._in_utc = {c.path for c in self.metadata.schema if c.physical_type == "INT96" and not from_arrow}
 
-def _load_group(
-    reopen: "partial[pq.ParquetFile]",
-    index: int,
-    stored: list[str],
-    names: Mapping[str, str],
-    sym: str | None,
-    tally: Counter[str],
-) -> pa.RecordBatch:
-    with reopen() as parquet:
-        (batch,) = parquet.read_row_group(index, stored, use_threads=False).combine_chunks().to_batches()
-    return _to_raw(batch, names, sym, tally)
+    def load_group(self, index: int, tally: Counter[str]) -> pa.RecordBatch:
+        with self._open() as parquet:
+            (batch,) = parquet.read_row_group(index, self._stored, use_threads=False).combine_chunks().to_batches()
+        return self.convert(batch, tally)
 
+    def stream_group(self, index: int, batch_rows: int) -> Iterator[pa.RecordBatch]:
+        with self._open() as parquet:
+            yield from parquet.iter_batches(batch_rows, [index], self._stored)
 
-def _to_raw(batch: pa.RecordBatch, names: Mapping[str, str], sym: str | None, tally: Counter[str]) -> pa.RecordBatch:
-    called = [names[name] for name in batch.schema.names]
-    columns = [to_raw(column, tally) for column in batch.columns]
-    return pa.RecordBatch.from_arrays(
-        [to_symbols(column) if name == sym else column for name, column in zip(called, columns, strict=True)], called
-    )
+    def convert(self, batch: pa.RecordBatch, tally: Counter[str]) -> pa.RecordBatch:
+        columns = {}
+        for stored, column in zip(batch.schema.names, batch.columns, strict=True):
+            raw = to_raw(column.cast(pa.timestamp("ns", "UTC")) if stored in self._in_utc else column, tally)
+            columns[self._names[stored]] = to_symbols(raw) if self._names[stored] == self._sym else raw
+        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+    def _open(self) -> pq.ParquetFile:
+        symbols = [name for name in self._stored if self._names[name] == self._sym]
+        file = self._location.open_file()
+        return pq.ParquetFile(
+            file, metadata=self.metadata, read_dictionary=symbols, pre_buffer=False, buffer_size=2**20
+        )

@@ -14,6 +14,7 @@ from gateway.sources import time_kernel as kernel
 NO_VALUE = ("", "0n", "0np", "0nn", "0nd", "0nt", "0nz", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "\\n")
 """How programs write a missing number or time, in lower case."""
 
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _EXAMPLES = "2024-01-31T09:30:00.5, 2024.01.31D09:30:00.5, 09:30:00.5, or as a Unix time from 1990 to 2100"
 _TYPE_AND_FORMS = [
     (pa.date32(), [kernel.DATE]),
@@ -99,9 +100,10 @@ def _from_text(column: pa.Array, epochs: bool) -> pa.Array:
 
 
 def _parse_unusual(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8], set[int]]:
-    """Allows for words that mean null, and for dates that end in their year, if the column shows their order."""
+    """Allows for words that mean null or a month, and for dates that end in their year, if their order is plain."""
     words = pc.ascii_lower(pc.ascii_trim_whitespace(to_text(column, Counter())))
     column = pc.if_else(pc.is_in(words, pa.array(NO_VALUE)), b"", column)
+    column = _with_month_numbers(column)
     readings = [_parse(column, order) for order in (kernel.DAY_FIRST, kernel.MONTH_FIRST)]
     possible = [reading for reading in readings if kernel.BAD not in reading[2]]
     if not possible:
@@ -111,6 +113,15 @@ def _parse_unusual(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint
         row = int(np.argmax(differs))
         raise BadValue(row, column[row].as_py(), "could have the day or the month first; write dates as 2024-01-31")
     return possible[0]
+
+
+def _with_month_numbers(column: pa.Array) -> pa.Array:
+    """2 Jan 2024, 02-Jan-2024 and 02JAN2024 as 2024-1-2."""
+    for number, month in enumerate(_MONTHS, 1):
+        pattern = rf"(?i)^\s*(\d\d?)[- ]?{month}[a-z]*[- ]?(\d{{4}})"
+        if pc.match_substring_regex(column, pattern).true_count:
+            column = pc.replace_substring_regex(column, pattern, rf"\2-{number}-\1")
+    return column
 
 
 def _parse(column: pa.Array, order: int) -> tuple[NDArray[np.int64], NDArray[np.uint8], set[int]]:

@@ -60,6 +60,18 @@ def test_parquet_types_become_ours(tmp_path):
     assert [c[0].as_py() for c in found.columns[1:]] == ["600000", 10.13, 2**32 - 1, None, None, [1, 2], '{"a":1}', DAY]
 
 
+def test_sparks_timestamps_are_in_utc(tmp_path):
+    pq.write_table(ticks(2), tmp_path / "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert read(tmp_path / "t.parquet", timezone="Asia/Tokyo")["time"][0].as_py() == START.replace(tzinfo=dt.UTC)
+
+
+@pytest.mark.parametrize("flag", [{"columns": "time,sym"}, {"symbol": "B"}])
+def test_flags_that_look_like_filters_are_not_passed_over(tmp_path, flag):
+    pq.write_table(ticks(2), tmp_path / "t.parquet")
+    with pytest.raises(TickgateError, match=r"names its own columns|--symbol is for a file"):
+        read(tmp_path / "t.parquet", **flag)
+
+
 def test_a_hive_folder_gives_its_date_and_symbol(tmp_path):
     rows = ticks(4).append_column("date", pa.array([dt.date(2024, 1, 1)] * 4))
     pq.write_to_dataset(rows, tmp_path, partition_cols=["date", "sym"])

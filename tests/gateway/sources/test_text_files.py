@@ -85,6 +85,9 @@ def test_columns_names_a_csv_with_or_without_a_header(save, content):
     ("content", "message"),
     [
         (BODY, "name its columns with --columns"),
+        (BODY + CLEAN, "name its columns with --columns"),
+        (CLEAN.replace(",R", ',"R'), "line 3: .* opens a cell"),
+        (CLEAN.replace(",NA", ',"NA'), "line 3: .* opens a cell"),
         ("", "is empty"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
         (CLEAN + "\n,,,,\n2024-01-03T09:30:02,A,1", "line 7: '2024-01-03T09:30:02,A,1' has 3 cells"),
@@ -193,6 +196,11 @@ def test_json_lines_give_what_the_csv_gives(save):
         '{"time": "2024.01.03D09:30:02", "sym": "000001", "price": 10.5, "size": 7}',
     ]
     assert cells(read(save("\ufeff" + "\r\n".join(rows), "ticks.jsonl"))) == EXPECTED
+
+
+def test_json_as_python_writes_it(save):
+    lines = [json.dumps({"time": 1704187800, "price": price}) for price in (float("nan"), float("inf"), 0.1)]
+    assert read(save("\n".join(lines), "ticks.jsonl"))["price"].to_pylist() == [None, float("inf"), 0.1]
 
 
 def test_json_keeps_nanoseconds_text_lists_and_late_keys(save, small_blocks):
