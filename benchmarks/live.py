@@ -26,6 +26,7 @@ MINUTES = 5
 SPAN_NS = (MINUTES * 60 + 5) * 10**9  # a little more, so that the ticks themselves close the last whole minute
 COMMIT_EVERY = "1s"  # five times as often as by default, which costs us and keeps the run short
 STEP_CELLS = 2_000_000
+BURST_BYTES = 64 * 10**6  # well within the feed's buffer
 
 Ticks = dict[str, pa.RecordBatch]
 
@@ -102,12 +103,14 @@ def encode(plant: RunningTickerplant, case: Case, ticks: Ticks) -> list[tuple[in
 
 def gateway_cpu_s(gateway: Gateway, plant: RunningTickerplant, ticks: Ticks, steps: list[tuple[int, bytes]]) -> float:
     """From the first byte sent until the lake has every tick and closed bar."""
-    started_s, before = gateway.cpu_s(), 0
+    started_s, unchecked_bytes = gateway.cpu_s(), 0
     for sent, data in steps:
         plant.send_raw(data)
-        gateway.wait_for(lambda status, rows=before: rows_unread(status, dict.fromkeys(ticks, rows)) <= 0)
-        before = sent
-    status = gateway.wait_until_delivered(dict.fromkeys(ticks, before), poll_s=0.1)
+        unchecked_bytes += len(data)
+        if unchecked_bytes > BURST_BYTES:  # seldom, since answering costs the gateway time too
+            gateway.wait_for(lambda status, rows=sent: rows_unread(status, dict.fromkeys(ticks, rows)) == 0, poll_s=0.2)
+            unchecked_bytes = 0
+    status = gateway.wait_until_delivered(dict.fromkeys(ticks, sent), poll_s=0.25)
     assert status["reconnects"] == 0, "the gateway left the socket"
     return gateway.cpu_s() - started_s
 
