@@ -30,8 +30,8 @@ class DateBars:
     date: dt.date
     bars: pa.Table
     still_open: pa.Table
-    missing: tuple[Range, ...]
-    """The days whose ticks these bars should have read, but which the history lacks."""
+    missing: frozenset[dt.date]
+    """The dates whose ticks these bars should have read, but which the history lacks."""
     tally: Counter[str]
     """Of the ticks of this same date only, so that each is counted once over all dates."""
 
@@ -93,11 +93,10 @@ class BarMaker:
     def _engine(self) -> BarEngine:
         return BarEngine(self.spec, self.timezone, live=False)
 
-    def _make(self, date: dt.date, tick_dates: list[dt.date], missing_dates: list[dt.date]) -> DateBars:
+    def _make(self, date: dt.date, tick_dates: list[dt.date], missing: list[dt.date]) -> DateBars:
         engine, tally = self._engine(), Counter[str]()
         times = engine.date_span_ns(date)
-        missing = tuple(day_range_ns(day, self.timezone) for day in missing_dates)
-        lost = [day_range_ns(day, self.timezone) for day in missing_dates if not self._is_to_come(day)]
+        lost = [day_range_ns(day, self.timezone) for day in missing if not self._is_to_come(day)]
         for start_ns, end_ns in [*lost, *((gap.start_ns, gap.end_ns) for gap in self.gaps if gap.sink == "all")]:
             if times and start_ns < times[1] and times[0] <= end_ns:
                 engine.mark_gap(start_ns, end_ns)
@@ -111,7 +110,7 @@ class BarMaker:
         bars, still_open = (part.filter(pc.field("date") == date) for part in self._closed_and_open(engine))
         if lost and not self.spec.window:  # The missing ticks would shift the ends and numbers of these bars.
             bars = bars.set_column(bars.column_names.index("partial"), "partial", pa.repeat(True, len(bars)))
-        return DateBars(date, bars, still_open, missing, tally)
+        return DateBars(date, bars, still_open, frozenset(missing), tally)
 
     def _is_to_come(self, date: dt.date) -> bool:
         return self.sealing is not None and date > self.sealing.date
@@ -146,15 +145,15 @@ def store_bars(table: BarTable, maker: BarMaker, made: DateBars) -> pa.Table:
 
 def _better_informed(stored: pa.Table, made: DateBars, maker: BarMaker) -> pa.Table:
     """The stored bars that were made from ticks which we lack, as by an earlier `export --no-ticks`."""
-    is_better = pc.invert(stored["partial"])
-    if not maker.history.is_stored:
-        symbols = made.bars["sym"].cast(pa.string())
-        ours = made.bars.set_column(made.bars.column_names.index("sym"), "sym", symbols)
-        our_trades = ours["trades"].take(positions(stored, ours, maker.spec.key))
-        is_better = pc.or_(is_better, pc.greater(stored["trades"], our_trades.fill_null(-1)))
+    ours = made.bars.set_column(made.bars.column_names.index("sym"), "sym", made.bars["sym"].cast(pa.string()))
+    our_trades = ours["trades"].take(positions(stored, ours, maker.spec.key)).fill_null(-1)
+    has_more, is_whole = pc.greater(stored["trades"], our_trades), pc.invert(stored["partial"])
+    # Where the lake has the ticks, a partial bar was made from them alone, so one that we do not make again is stale.
+    is_better = pc.and_(has_more, is_whole) if maker.history.is_stored else pc.or_(has_more, is_whole)
     if maker.spec.window:
         starts, ends = stored["start"].cast(pa.int64()), stored["end"].cast(pa.int64())
-        touches = (pc.and_(pc.less(starts, end_ns), pc.greater(ends, start_ns)) for start_ns, end_ns in made.missing)
+        days = (day_range_ns(date, maker.timezone) for date in made.missing)
+        touches = (pc.and_(pc.less(starts, end_ns), pc.greater(ends, start_ns)) for start_ns, end_ns in days)
         is_better = pc.and_(is_better, reduce(pc.or_, touches))
     return stored.filter(is_better)
 

@@ -8,6 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from lake.nanoseconds import leaf_type, with_leaf_type
+
 _NOT_CONTENT = ("date", "_seq")  # an HDB numbers the same rows otherwise than a log
 _WORD = 1 << 64
 
@@ -61,5 +63,7 @@ def _hash_values(column: pa.Array, seed: int) -> npt.NDArray[np.uint64]:
     if pa.types.is_dictionary(column.type):
         known = pa.array(_hash_values(column.dictionary, seed))
         return np.asarray(known.take(column.indices).fill_null(0))
+    if pa.types.is_dictionary(leaf_type(column.type)):  # Polars would hash these by codes of its own
+        column = column.cast(with_leaf_type(column.type, pa.string()))
     hashes = pl.Series(column).hash(seed).to_numpy()
     return hashes * np.asarray(column.is_valid()) if column.null_count else hashes

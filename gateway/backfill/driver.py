@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from aggregations import BarSpec
+from aggregations.report import nothing_left
 from gateway.backfill.bars import BarMaker, DateBars
 from gateway.backfill.engine import Engine, LocalEngine, in_order
 from gateway.backfill.history import History, LakeHistory, SourceHistory
@@ -46,8 +47,10 @@ def verify(request: Request, engine: Engine | None = None, watcher: Watcher | No
                     result = DateResult.failure(name, date, error)
                 report.add(result)
                 watcher.finish(result, plan.estimates[date])
-            others = set(request.lake.ticks(name, None).dates()).difference(plan.estimates)
-            if others := set(filter(request.options.wants, others)):
+            held = request.lake.ticks(name, None).dates()
+            if plan.table.stored_schema is None:
+                report.note(f"{request.lake.uri} has no Delta table {name}")
+            elif others := set(filter(request.options.wants, held)).difference(plan.estimates):
                 report.note(f"{name}: dates in the lake but not in the source, and so not compared: {len(others):,}")
     return report
 
@@ -132,11 +135,15 @@ class _Export:
             if date in exported and exported[date].outcome == Outcome.REPLACED:
                 dates |= maker.dates_overlapping((first_ns, last_ns + 1), self._target.bar_dates(name, maker))
 
+        # A date replaced with nothing looks like a missing one, but its old bars must go.
+        emptied = {date for date, result in exported.items() if self._request.replace and not result.rows}
+
         self._watcher.begin(self._engine, name, len(dates), "dates")
         has_bars, left_out = False, Counter[str]()
         for date, _, future in in_order(self._engine, ((date, maker.task(date)) for date in sorted(dates)[::-1])):
             try:
                 made: DateBars = future.result()
+                made = replace(made, missing=made.missing - emptied)
                 tally = made.tally if date in exported else Counter()
                 result = replace(self._target.commit_bars(name, maker, made), tally=tally)
             except Exception as error:
@@ -145,9 +152,7 @@ class _Export:
             left_out += result.tally
             self._finish(result, 1)
         if not has_bars and any(result.rows for result in exported.values()):
-            reasons = ", ".join(f"{reason} {count:,}" for reason, count in left_out.items()) or "none has a time"
-            reason = f"every tick was left out ({reasons}): check the timezone and the bars' settings"
-            self._finish(DateResult(name, None, Outcome.FAILED, reason=reason), 0)
+            self._finish(DateResult.failure(name, None, nothing_left(left_out)), 0)
 
     def _finish(self, result: DateResult, amount: int) -> None:
         self.report.add(result)

@@ -20,7 +20,7 @@ class History(Protocol):
 
     table: str
     is_stored: bool
-    """Whether a date that this lacks is also missing from every earlier run's bars."""
+    """Whether these are the lake's own ticks."""
 
     def column_names(self, date: dt.date) -> list[str]:
         """Those of the date's ticks; none if there are no ticks."""

@@ -2,6 +2,7 @@
 
 import datetime as dt
 from collections import Counter
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -44,6 +45,8 @@ class DateResult:
 
     @classmethod
     def failure(cls, table: str, date: dt.date | None, error: Exception) -> "DateResult":
+        if isinstance(error, BrokenExecutor):
+            error = TickgateError("a worker was killed, perhaps for lack of memory: run again, with fewer --jobs")
         kind = "" if isinstance(error, (*EXPECTED_ERRORS, OSError)) else f"{type(error).__name__}: "
         return cls(table, date, Outcome.FAILED, reason=kind + " ".join(str(error).split())[:1000])
 

@@ -1,5 +1,6 @@
 """The closing summary of a run."""
 
+from aggregations.report import describe
 from gateway.backfill.results import Outcome, Report, TableTotals
 
 _DONE = {Outcome.SAME: "already there", Outcome.READ: "read for bars only", Outcome.PRESENT: "there, not compared"}
@@ -29,7 +30,7 @@ def _table_lines(name: str, totals: TableTotals, words: dict[Outcome, str]) -> l
     dates = {outcome: count for outcome in Outcome if (count := totals.dates[outcome]) and outcome != Outcome.EMPTY}
     outcomes = ", ".join(f"{_counted(count, 'date')} {words.get(outcome, outcome)}" for outcome, count in dates.items())
     lines = [f"{name}: {_counted(totals.rows, 'row')}" + (f"; {outcomes}" if outcomes else "")]
-    lines += [f"  {count:,} {reason.replace('_', ' ')}" for reason, count in totals.tally.most_common()]
+    lines += [f"  {phrase}" for phrase in describe(totals.tally)]
     reasons = totals.rejected.most_common()
     lines += [f"  {count:,} rejected: {reason}" for reason, count in reasons[:_MOST_REASONS]]
     if others := sum(count for _, count in reasons[_MOST_REASONS:]):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway.backfill.ahead import read_ahead
 from gateway.backfill.digest import Digest, difference
+from gateway.backfill.lanes import write_in_lanes
 from gateway.backfill.reading import Reading, SourceTable, Span
 from gateway.backfill.results import EXPECTED_ERRORS, DateResult, Outcome
 from lake import Lake
@@ -102,7 +103,7 @@ class WriteDelta(Compare):
                 return TickOutput(DateResult(self.table.name, self.date, Outcome.REFUSED, reason=reason))
         reading = Reading(self.table, self.date)
         if self.writer:
-            written = self.writer.write(self.date, reading)
+            written = write_in_lanes(self.writer, self.date, reading)
         else:
             written = None
             reading.skim()

@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.backfill.digest import Digest, difference
+from lake import Lake
+from tests.support.lake_rows import DAY, every_type
 
 SCHEMA = pa.schema({"sym": pa.string(), "bid": pa.int64(), "ask": pa.int64(), "depth": pa.list_(pa.float64())})
 NUMBERS = st.sampled_from([None, 0, 1])
@@ -56,3 +58,13 @@ def test_one_nanosecond_counts_and_ids_and_empty_columns_do_not():
 
     assert "time" in difference(one(1), one(2))
     assert difference(one(1, _seq=[0]), one(1, _seq=[7], venue=pa.nulls(1, pa.string()))) is None
+
+
+def test_every_type_has_the_same_digest_once_stored_and_every_value_counts(tmp_path):
+    rows, table = every_type(), Lake(tmp_path).ticks("trade", "UTC")
+    table.commit_date(table.date_writer().write(DAY, [rows]), len(rows), 0)
+    stored = Digest.of(table.read(DAY, ordered=False))
+    assert difference(Digest.of(rows[at : at + 1] for at in (3, 1, 0, 2)), stored) is None
+    for index, name in enumerate(rows.schema.names[:-2]):
+        changed = rows.set_column(index, name, rows[name].take([1, 1, 2, 3]))
+        assert difference(Digest.of([changed]), stored).endswith(f"differ in {name}")

@@ -1,0 +1,138 @@
+"""`tickgate export` of one day, from an HDB and from a log, beside `write_deltalake` on the same rows in memory.
+
+The export is timed as a whole command, start-up included. The peer starts with the lake's columns ready in Arrow.
+"""
+
+import argparse
+import datetime as dt
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+from deltalake import write_deltalake
+
+from benchmarks.harness import heading, row
+from gateway.backfill.digest import Digest, difference
+from gateway.kdb.log import LOG_HEADER
+from gateway.simulator.columns import back_to_back
+from gateway.simulator.synthetic import Market
+from gateway.simulator.updates import Update
+from lake import Lake, split_nanoseconds
+from tests.support.hdb_writer import HdbWriter
+
+DATE = dt.date(2024, 3, 1)
+MIDNIGHT_NS = (DATE - dt.date(1970, 1, 1)).days * 86_400 * 10**9
+OPEN_NS, SESSION_NS = 34_200 * 10**9, 23_400 * 10**9
+SYMBOLS = 5_000
+STEP_ROWS = 1_000_000
+ROWS_PER_MESSAGE = 100
+
+
+def in_time_order(rows: int) -> Iterator[pa.RecordBatch]:
+    market, random = Market(SYMBOLS), np.random.default_rng(0)
+    steps = -(-rows // STEP_ROWS)
+    for step in range(steps):
+        times_ns = np.sort(random.integers(SESSION_NS // steps, size=min(STEP_ROWS, rows)))
+        yield market.ticks("trade", OPEN_NS + step * (SESSION_NS // steps) + times_ns)
+
+
+def in_symbol_order(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """As an HDB holds them."""
+    whole = pa.concat_batches(batches)
+    order = np.argsort(whole["sym"].indices.to_numpy().astype(np.int16), kind="stable")
+    return [whole.take(order[start : start + STEP_ROWS]) for start in range(0, len(order), STEP_ROWS)]
+
+
+def write_log(folder: Path, batches: list[pa.RecordBatch]) -> list[str]:
+    path = folder / f"sym{DATE:%Y.%m.%d}"
+    with path.open("wb") as file:
+        file.write(LOG_HEADER)
+        for batch in batches:
+            file.write(back_to_back(Update.from_batch("trade", batch, ROWS_PER_MESSAGE).log_messages()))
+    return [str(path), "--table", "trade", "--columns", "time,sym,price,size"]
+
+
+def write_hdb(folder: Path, batches: list[pa.RecordBatch]) -> list[str]:
+    HdbWriter(folder / "hdb").write(f"{DATE:%Y.%m.%d}", "trade", batches)
+    return [str(folder / "hdb")]
+
+
+def stamped(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    seq = 0
+    for batch in batches:
+        times = pa.array(batch["time"].cast(pa.int64()).to_numpy() + MIDNIGHT_NS, pa.timestamp("ns", "UTC"))
+        batch = batch.set_column(0, "time", times).append_column("date", pa.repeat(DATE, len(batch)))
+        yield batch.append_column("_seq", pa.array(np.arange(seq, seq := seq + len(batch))))
+
+
+def export(source: list[str], lake: Path, *flags: str) -> tuple[float, int]:
+    """Seconds and peak bytes of the command, on an empty lake."""
+    shutil.rmtree(lake, ignore_errors=True)
+    command = [sys.executable, "-m", "gateway", "export", *source, "--timezone", "UTC", "--lake", str(lake), *flags]
+    started, peak_bytes = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak_bytes = max(peak_bytes, process.memory_info().rss)
+            time.sleep(0.01)
+        if process.returncode:
+            raise SystemExit(process.stderr.read().decode())
+    return time.perf_counter() - started, peak_bytes
+
+
+def peer(rows: pa.Table, folder: Path) -> float:
+    shutil.rmtree(folder, ignore_errors=True)
+    started = time.perf_counter()
+    write_deltalake(folder, rows)
+    return time.perf_counter() - started
+
+
+def size_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*.parquet"))
+
+
+def compare(kind: str, batches: list[pa.RecordBatch], repeats: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        source = (write_hdb if kind == "HDB" else write_log)(folder, batches)
+        ours_s, peak_bytes = min(export(source, folder / "lake") for _ in range(repeats))
+        ours_bytes = size_bytes(folder / "lake")
+        held = Lake(folder / "lake").ticks("trade", None).read(DATE, ordered=False)
+        if problem := difference(Digest.of(stamped(batches)), Digest.of(held)):
+            raise SystemExit(f"the export is wrong: {problem}")
+        with_bars_s, _ = export(source, folder / "lake", "--bars", "1m")
+        rows = pa.Table.from_batches(map(split_nanoseconds, stamped(batches)))
+        peer_s = min(peer(rows, folder / "peer") for _ in range(repeats))
+        peer_bytes = size_bytes(folder / "peer")
+    times = f"{ours_s:.2f}", f"{peer_s:.2f}", f"{ours_s / peer_s:.2f}x"
+    sizes = f"{ours_bytes / len(rows):.1f}", f"{peer_bytes / len(rows):.1f}", f"{ours_bytes / peer_bytes:.2f}x"
+    row(kind, f"{len(rows):,}", *times, *sizes, f"{peak_bytes / 1e6:,.0f}", f"{with_bars_s:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="also 100 M rows, which takes about 12 GB of memory")
+    parser.add_argument("--rows", type=int, nargs="+", help="other sizes")
+    arguments = parser.parse_args()
+    heading(
+        f"Export of one day, {SYMBOLS:,} symbols (the log has {ROWS_PER_MESSAGE} rows a message)",
+        *("Source", "Rows", "Export, s", "write_deltalake, s", "Time ratio"),
+        *("Bytes a row", "Its bytes a row", "Size ratio", "Peak MB", "With 1m bars, s"),
+    )
+    for rows in arguments.rows or [1_000, 10_000_000, *[100_000_000] * arguments.full]:  # 1,000 shows the start-up
+        batches, repeats = list(in_time_order(rows)), 1 if rows > 20_000_000 else 2
+        compare("log", batches, repeats)
+        batches = in_symbol_order(batches)
+        compare("HDB", batches, repeats)
+
+
+if __name__ == "__main__":
+    main()
