@@ -115,7 +115,7 @@ class CellStore:
         chosen, symbols = self._choose_cells(query, seen), self.symbols.sorted_codes()
         seen = np.zeros(len(symbols), np.int64) if seen is None else seen
         ends, order = np.zeros(len(symbols), np.int64), np.empty(len(chosen), np.int32)
-        scratch = np.empty(2 * group_by_symbol(chosen, self._owners, symbols, ends, order), CELL)
+        scratch = np.empty(group_by_symbol(chosen, self._owners, symbols, ends, order), CELL)
         limit = max(MAX_BARS, _BARS_A_CELL * len(chosen))
         record = np.array([(*query, limit)], layout.QUERY)
         capacity = len(chosen) * _likely_bars_a_cell(self.spec)

@@ -32,12 +32,7 @@ def ohlc(
     they give zoneless bars. Ticks left out are counted in `tally`; with none given, faulty ones raise a `BarWarning`.
     Raises `BarError` if a setting or column cannot work, or if every tick is left out.
     """
-    if spec is None:
-        spec = _spec_of(settings)
-    elif settings or not isinstance(spec, BarSpec):
-        raise BarError("give either a BarSpec or settings by name, like ohlc(frame, window='1m')")
-    if timezone is not None:
-        check_zone("timezone", timezone)
+    spec = chosen_spec(spec, timezone, settings)
     # A library that is not yet imported cannot have made the frame.
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     is_pandas = pandas is not None and isinstance(ticks, pandas.DataFrame)
@@ -55,6 +50,17 @@ def ohlc(
     if is_pandas:
         return bars.to_pandas(date_as_object=False)
     return polars.from_arrow(bars, rechunk=False) if polars and is_polars else bars
+
+
+def chosen_spec(spec: BarSpec | None, timezone: str | None, settings: dict[str, Any]) -> BarSpec:
+    """The spec that a call gave, whole or as settings. Checks the call's zone too."""
+    if spec is None:
+        spec = _spec_of(settings)
+    elif settings or not isinstance(spec, BarSpec):
+        raise BarError("give either a BarSpec or settings by name, like ohlc(frame, window='1m')")
+    if timezone is not None:
+        check_zone("timezone", timezone)
+    return spec
 
 
 def _spec_of(settings: dict[str, Any]) -> BarSpec:
@@ -99,7 +105,8 @@ def _from_pandas(frame: Any, spec: BarSpec) -> pa.Table:
 
 
 def _from_polars(frame: Any, spec: BarSpec) -> pa.Table:
-    return frame.lazy().select(_wanted_columns(spec, frame.collect_schema().names())).collect().to_arrow()
+    names = _wanted_columns(spec, frame.collect_schema().names())
+    return pa.table(frame.select(names).collect() if hasattr(frame, "collect") else frame[names])
 
 
 def _from_arrow(ticks: Any) -> pa.Table | pa.RecordBatch:

@@ -10,7 +10,7 @@ from aggregations.layout import Codes, Ints, Records, grown
 
 MAX_SYMBOLS = 10_000_000
 MAX_TEXT_BYTES = 2**31 - 1
-_FIRST_CAPACITY = 1024
+_FIRST_CAPACITY = 512
 
 
 class SymbolTable:
@@ -20,7 +20,7 @@ class SymbolTable:
         self.count = 0
         self._offsets: Codes = np.zeros(_FIRST_CAPACITY, np.int32)
         self._text = np.empty(8 * _FIRST_CAPACITY, np.uint8)
-        self._slots = _empty_slots(2 * _FIRST_CAPACITY)
+        self._slots = _empty_slots(4 * _FIRST_CAPACITY)
         self._sorted: Codes = np.empty(0, np.int32)
         self.encode(_EMPTY_STRING)
 
@@ -70,8 +70,8 @@ class SymbolTable:
             raise BarError(f"sym: over {MAX_SYMBOLS:,} distinct symbols, or 1 GB of them; is this the right column?")
         self._text = grown(self._text, used, used + length)
         if self.count + 2 > len(self._offsets):
-            self._offsets = grown(self._offsets, self.count + 1, 4 * len(self._offsets))[: MAX_SYMBOLS + 2]
-            old, self._slots = self._slots, _empty_slots(4 * len(self._slots))
+            self._offsets = grown(self._offsets, self.count + 1, self.count + 2)[: MAX_SYMBOLS + 2]
+            old, self._slots = self._slots, _empty_slots(2 * len(self._slots))
             rehash(old, self._slots)
 
 

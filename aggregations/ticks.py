@@ -89,7 +89,7 @@ class TickReader:
         if pa.types.is_integer(column.type):
             column = column.dictionary_encode()
         if not isinstance(column, pa.DictionaryArray):
-            return _as(column, _STRING), None
+            return _narrowed(column) if isinstance(column, pa.LargeStringArray) else _as(column, _STRING), None
         names, indices = _as(column.dictionary, _STRING), _as(column.indices, _INT32)
         if indices.null_count:
             names = pa.concat_arrays([names, pa.nulls(1, _STRING)])
@@ -164,6 +164,17 @@ def _is_number(kind: pa.DataType) -> bool:
 
 def _as(column: pa.Array, kind: pa.DataType) -> pa.Array:
     return column if column.type == kind else column.cast(kind)
+
+
+def _narrowed(text: pa.LargeStringArray) -> pa.StringArray:
+    """The same bytes under 32-bit offsets. Arrow's own cast of a slice takes time for all the rows before it."""
+    _, offset_buffer, data = text.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(text) + 1, 8 * text.offset)
+    if offsets[-1] - offsets[0] >= 2**31:
+        raise BarError("sym: the symbols average over 16 kB each; is this the right column?")
+    narrow = np.subtract(offsets, offsets[0], dtype=np.int32, casting="unsafe")
+    validity = text.is_valid().buffers()[1] if text.null_count else None
+    return pa.Array.from_buffers(_STRING, len(text), [validity, pa.py_buffer(narrow), data[offsets[0] : offsets[-1]]])
 
 
 def _values(column: pa.Array, dtype: type[np.generic], missing: float) -> NDArray[Any]:

@@ -6,7 +6,10 @@ Signatures are explicit, so importing a file compiles it and nothing compiles wh
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,3 +24,22 @@ def helper(function: Function) -> Function:
     """Marks a function that only kernels call. Like them it allocates nothing, so it needs no reference counts."""
     options = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, njit(_nrt=False, **options)(function))
+
+
+def _prefetch(_context: Any, array: Any, index: Any) -> Any:
+    """Asks the processor to start loading `array[index]`. An index out of bounds does no harm."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        item = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        first, size = builder.bitcast(item, cgutils.voidptr_t), context.get_abi_sizeof(context.get_data_type(array.dtype))
+        for offset in (0, size - 1) if size > 16 else (0,):  # a long record straddles cache lines
+            address = builder.gep(first, [cgutils.int32_t(offset)])
+            builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64), generate
+
+
+prefetch = intrinsic(_prefetch)

@@ -6,7 +6,7 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from aggregations.kernels import helper, kernel
+from aggregations.kernels import helper, kernel, prefetch
 from aggregations.layout import (
     BLOCK_BITS,
     BLOCKS,
@@ -36,6 +36,8 @@ from aggregations.layout import (
 )
 
 DONE, NEEDS_SESSIONS, NEEDS_INDEX = range(3)
+# With more symbols than this, their cells outgrow the cache, and it pays to ask for them some ticks ahead.
+_CACHED_SYMBOLS, _TICKS_AHEAD = 4096, 16
 
 
 @helper
@@ -165,8 +167,15 @@ def fold(
     time_limit = TIME_LIMIT_NS // unit_ns
     # Consecutive ticks mostly share a slice, so remember the times for which `key` holds.
     key, first_ns, last_ns, at = EARLIEST, LATEST, EARLIEST, 0
+    prefetch_until = len(rows) - 2 * _TICKS_AHEAD if len(heads) > _CACHED_SYMBOLS else 0
     done, needs, counted = len(rows), DONE, 0
     for position in range(len(rows)):
+        if position < prefetch_until:
+            prefetch(heads, symbols[np.uint32(indices[np.uint32(rows[position + 2 * _TICKS_AHEAD])])])
+            ahead = heads[np.uint32(symbols[np.uint32(indices[np.uint32(rows[position + _TICKS_AHEAD])])])]
+            prefetch(cells, ahead.cell if ahead.key == key else state.cells + _TICKS_AHEAD)
+            if measure != BY_TIME:
+                prefetch(progress, ahead.cell)
         row = np.uint32(rows[position])
         price = prices[row]
         if not -time_limit <= times[row] <= time_limit:
@@ -181,7 +190,8 @@ def fold(
                 if not covered[(time_ns >> BLOCK_BITS) + BLOCKS // 2]:
                     done, needs = position, NEEDS_SESSIONS
                     break
-                at = _stretch_before(stretches, time_ns)
+                if not stretches[at].first_ns <= time_ns < stretches[at + 1].first_ns:
+                    at = _stretch_before(stretches, time_ns)
                 if time_ns > stretches[at].last_ns:
                     if known_ns[0] <= time_ns < known_ns[1]:
                         state.outside_sessions += 1

@@ -7,13 +7,14 @@ from numba import int64, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from aggregations.kernels import helper, kernel
+from aggregations.kernels import helper, kernel, prefetch
 from aggregations.layout import Codes, Records, reads, writes
 
 Bytes = NDArray[np.uint8]
 
 # `digest` is the string itself up to 8 bytes, so most symbols are found with no look at the stored text.
 SLOT = np.dtype([("digest", "i8"), ("length", "i4"), ("code", "i4")], align=True)
+_CACHED_SLOTS, _ROWS_AHEAD = 2**16, 16
 
 
 def _unaligned_load(_context: Any, data: Any, _position: Any) -> Any:
@@ -78,7 +79,11 @@ def intern(
 
     Stops early when `text` or `text_offsets` is full. There must be more slots than `text_offsets` has room for.
     """
+    prefetch_until = len(codes) - _ROWS_AHEAD if len(slots) > _CACHED_SLOTS else 0
     for row in range(len(codes)):
+        if row < prefetch_until:
+            start = int(offsets[row + _ROWS_AHEAD])
+            prefetch(slots, _home(_digest(data, start, offsets[row + _ROWS_AHEAD + 1] - start), slots))
         start = int(offsets[row])
         length = offsets[row + 1] - start
         digest = _digest(data, start, length)

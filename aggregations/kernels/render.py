@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from aggregations.kernels import helper, kernel
+from aggregations.kernels import helper, kernel, prefetch
 from aggregations.layout import (
     BAR,
     BOTH,
@@ -48,6 +48,13 @@ Output: TypeAlias = tuple[Ints, Codes, NDArray[np.uint8]]
 
 _NOTHING = (-np.inf, np.inf, 0, 0.0, 0, -1)
 _WHOLE, _IN_GAP, _IN_NEW_GAP = range(3)
+_CELLS_AHEAD = 12
+
+
+@helper
+def _cell(cells: Records, order: Codes, at: int) -> Any:
+    """Unsigned indices spare Numba's test for counting from the end."""
+    return cells[np.uint32(order[np.uint64(at)])]
 
 
 @helper
@@ -191,22 +198,24 @@ def _render_windows(
     fill_limits: Records,
     gaps: Records,
     cells: Records,
+    own: tuple[Codes, int],
     suffixes: Records,
     seen: int,
     output: Output,
     row: int,
 ) -> int:
-    """Writes one symbol's windows from its cells, which are in key order. Returns the next row.
+    """Writes one symbol's windows from the first `count` cells in `order`. Returns the next row.
 
     A window's totals are those of its cells before a pivot, summed backwards, plus those from the pivot on. Pivots lie
     a window apart on the grid, so each cell is added twice however many windows hold it, and a window's digits do
     not depend on which other windows are read.
     """
+    order, count = own
     window_ns, float_sizes = rules.steps * rules.step_ns, rules.float_sizes
-    at, start_ns = _first_window(rules, sessions, 0, cells[0].key)
+    at, start_ns = _first_window(rules, sessions, 0, _cell(cells, order, 0).key)
     if start_ns < query.from_ns:
         at, start_ns = _window_from(rules, sessions, query.from_ns)
-    low = high = middle = summed = 0  # the window is cells[low:high]; `prefix` sums cells[middle:summed]
+    low = high = middle = summed = 0  # the window is order[low:high]; `prefix` sums order[middle:summed]
     pivot_ns, prefix = EARLIEST, _NOTHING
     while at + 1 < len(sessions) and row <= query.limit:
         session = sessions[at]
@@ -214,40 +223,42 @@ def _render_windows(
         last_key = (
             sessions[last_at].last_key if end_ns == sessions[last_at].close_ns else end_ns - (rules.closed != BOTH)
         )
-        while low < len(cells) and cells[low].key < start_ns:
+        while low < count and _cell(cells, order, low).key < start_ns:
             low += 1
         high = max(high, low)
-        while high < len(cells) and cells[high].key <= last_key:
+        while high < count and _cell(cells, order, high).key <= last_key:
+            # A symbol's cells lie far apart, so ask for them early, and for the next symbol's too.
+            prefetch(cells, order[min(high + _CELLS_AHEAD, len(order) - 1)])
             high += 1
 
         is_news = end_ns > query.sent_ns
         if high - low == 1:
-            totals = _totals(cells[low])
+            totals = _totals(_cell(cells, order, low))
         elif high > low:
             if start_ns >= pivot_ns:
                 pivot_ns = min(start_ns + window_ns - (start_ns - session.open_ns) % window_ns, session.close_ns)
                 pivot_ns = max(pivot_ns, start_ns + 1)
                 middle = low
-                while middle < high and cells[middle].key < pivot_ns:
+                while middle < high and _cell(cells, order, middle).key < pivot_ns:
                     middle += 1
                 totals, prefix, summed = _NOTHING, _NOTHING, middle
                 for before in range(middle - 1, low - 1, -1):
-                    totals, kept = _combine(totals, _totals(cells[before]), float_sizes), suffixes[before]
+                    totals, kept = _combine(totals, _totals(_cell(cells, order, before)), float_sizes), suffixes[before]
                     kept.high, kept.low, kept.volume, kept.turnover, kept.trades, kept.version = totals
             while summed < high:
-                prefix, summed = _combine(prefix, _totals(cells[summed]), float_sizes), summed + 1
+                prefix, summed = _combine(prefix, _totals(_cell(cells, order, summed)), float_sizes), summed + 1
             totals = _combine(_totals(suffixes[low]), prefix, float_sizes) if low < middle else prefix
         elif (
             rules.fills
             and low > 0
             and start_ns <= fill_limits[at].key
-            and sessions[_session_at(sessions, at, cells[low - 1].key)].day == session.day
+            and sessions[_session_at(sessions, at, _cell(cells, order, low - 1).key)].day == session.day
         ):
-            previous = cells[low - 1]
+            previous = _cell(cells, order, low - 1)
             totals = (previous.close, previous.close, 0, 0.0, 0, previous.version)
             is_news |= start_ns > fill_limits[at].sent_key
-        elif low < len(cells):
-            at, start_ns = _first_window(rules, sessions, at, cells[low].key)
+        elif low < count:
+            at, start_ns = _first_window(rules, sessions, at, _cell(cells, order, low).key)
             continue
         else:
             break
@@ -259,15 +270,15 @@ def _render_windows(
         is_final = end_ns <= query.closed_ns
         exists = high > low or (is_final and gap == _WHOLE and end_ns > start_ns)
         if exists and _is_wanted(query, is_final, is_news or gap == _IN_NEW_GAP, totals[5] > seen):
-            ends = (cells[low].open if high > low else totals[0], cells[high - 1].close)
+            ends = (_cell(cells, order, low).open if high > low else totals[0], _cell(cells, order, high - 1).close)
             _write(output, row, (session.day, start_ns, end_ns), ends, totals, (gap != _WHOLE, is_final), float_sizes)
             row += 1
 
         start_ns += rules.step_ns
         if not rules.fills and rules.steps == 1 and rules.closed != BOTH:
-            if high == len(cells):
+            if high == count:
                 break
-            at, start_ns = _first_window(rules, sessions, at, cells[high].key)
+            at, start_ns = _first_window(rules, sessions, at, _cell(cells, order, high).key)
         elif start_ns >= session.close_ns:
             at, start_ns = at + 1, sessions[at + 1].open_ns
     return row
@@ -336,7 +347,7 @@ def render(
     """Writes the bars that the query wants, by symbol and then time, and each symbol's count of them.
 
     A bar has changed if its version is above `seen[symbol]`. Returns the number of bars, even if they did not fit.
-    `scratch` has room for twice the most cells that one symbol has.
+    `scratch` has room for the most cells that one symbol has.
     """
     rules, query, output = rule_record[0], query_record[0], (columns, days, bitmaps)
     row = begin = at = 0
@@ -344,11 +355,8 @@ def render(
         symbol, first_row = symbols[place], row
         count = ends[symbol] - begin
         if count and rules.measure == BY_TIME:
-            # A symbol's cells lie far apart. A loop that only copies them waits for many cache misses at once.
-            for cell in range(count):
-                scratch[cell] = cells[order[begin + cell]]
-            own, suffixes = scratch[:count], scratch[count:]
-            row = _render_windows(rules, query, sessions, fill_limits, gaps, own, suffixes, seen[symbol], output, row)
+            own = order[begin:], count
+            row = _render_windows(rules, query, sessions, fill_limits, gaps, cells, own, scratch, seen[symbol], output, row)
         else:
             for cell in order[begin : begin + count]:
                 at = _session_at(sessions, at, cells[cell].key)

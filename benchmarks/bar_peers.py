@@ -1,0 +1,142 @@
+"""Each kind of bar in Polars, DuckDB and chDB.
+
+The peers get every advantage that still gives our numbers: they may assume ticks in time order, within one day and
+free of nulls; they need not sort their bars, nor give `date`, `end` or `partial`; and overlapping windows are rolled
+up from one-minute bars.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import chdb.session
+import duckdb
+import polars as pl
+import pyarrow as pa
+
+MINUTE_NS, DAY_NS = 60 * 10**9, 86_400 * 10**9
+OPEN_NS, LUNCH_NS, RESUME_NS, CLOSE_NS = (minutes * MINUTE_NS for minutes in (570, 690, 780, 900))
+VOLUME = 50_000
+KINDS: dict[str, dict[str, Any]] = {
+    "plain": {"window": "1m"},
+    "session": {"window": "7m", "sessions": "09:30-11:30,13:00-15:00"},
+    "overlapping": {"window": "5m", "step": "1m"},
+    "volume": {"volume": VOLUME},
+}
+
+
+def polars_bars(ticks: pl.LazyFrame, kind: str) -> pl.LazyFrame:
+    time, price, size = pl.col("time"), pl.col("price"), pl.col("size")
+    key, spans = time.dt.truncate("1m"), []
+    if kind == "session":
+        time_ns = time.cast(pl.Int64)
+        of_day = time_ns % DAY_NS
+        ticks = ticks.filter(of_day.is_between(OPEN_NS, LUNCH_NS) | of_day.is_between(RESUME_NS, CLOSE_NS))
+        since_open = of_day - pl.when(of_day <= LUNCH_NS).then(OPEN_NS).otherwise(RESUME_NS)
+        key = (time_ns - since_open % (7 * MINUTE_NS)).cast(pl.Datetime("ns"))
+    elif kind == "volume":
+        key, spans = size.cum_sum().over("sym") // VOLUME, [time.first().alias("start"), time.last().alias("end")]
+    bars = (
+        ticks.with_columns(key=key, turnover=price * size)
+        .group_by("sym", "key")
+        .agg(
+            *spans,
+            open=price.first(),
+            high=price.max(),
+            low=price.min(),
+            close=price.last(),
+            volume=size.sum(),
+            turnover=pl.col("turnover").sum(),
+            trades=pl.len(),
+        )
+    )
+    if kind == "overlapping":
+        shifts = pl.LazyFrame({"shift": range(0, 5 * MINUTE_NS, MINUTE_NS)}).cast(pl.Duration("ns"))
+        bars = (
+            bars.sort("key")
+            .join(shifts, how="cross", maintain_order="left")
+            .group_by("sym", key=pl.col("key") - pl.col("shift"))
+            .agg(
+                pl.col("open").first(),
+                pl.col("high").max(),
+                pl.col("low").min(),
+                pl.col("close").last(),
+                pl.col("volume", "turnover", "trades").sum(),
+            )
+        )
+    return bars.with_columns(vwap=pl.col("turnover") / pl.col("volume")).drop("turnover")
+
+
+def sql_bars(source: str, kind: str, *, is_duckdb: bool) -> str:
+    """Neither engine keeps row order in a parallel aggregate, so open and close go by time, which has no ties here."""
+    first, last = ("arg_min", "arg_max") if is_duckdb else ("argMin", "argMax")
+    ticks = f"(select sym, price, size, {'epoch_ns' if is_duckdb else 'toUnixTimestamp64Nano'}(time) t from {source})"
+    key, spans, where = f"t - t % {MINUTE_NS}", "", ""
+    if kind == "session":
+        of_day = f"t % {DAY_NS}"
+        where = f"where {of_day} between {OPEN_NS} and {LUNCH_NS} or {of_day} between {RESUME_NS} and {CLOSE_NS}"
+        key = f"t - ({of_day} - if({of_day} <= {LUNCH_NS}, {OPEN_NS}, {RESUME_NS})) % {7 * MINUTE_NS}"
+    elif kind == "volume":
+        ticks = f"(select *, sum(size) over (partition by sym order by t rows unbounded preceding) total from {ticks})"
+        key = f"total::bigint // {VOLUME}" if is_duckdb else f"intDiv(total, {VOLUME})"
+        spans = 'min(t) "start", max(t) "end",'
+    bars = f"""select sym, {key} as k, {spans} {first}(price, t) o, max(price) h, min(price) l, {last}(price, t) c,
+        sum(size)::bigint v, sum(price * size) pv, count(*) n from {ticks} {where} group by sym, k"""
+    if kind != "overlapping":
+        columns = 'o "open", h high, l low, c "close", v volume, pv / v vwap, n trades'
+        return f"""select sym, k "key", {'"start", "end",' * bool(spans)} {columns} from ({bars})"""
+    shifts = "cross join range(5) shifts(shift)" if is_duckdb else "array join range(5) as shift"
+    return f"""select sym, k - shift * {MINUTE_NS} as "key", {first}(o, k) "open", max(h) high, min(l) low,
+        {last}(c, k) "close", sum(v)::bigint volume, sum(pv) / sum(v) vwap, sum(n)::bigint trades
+        from ({bars}) {shifts} group by sym, "key" """
+
+
+@cache
+def _chdb() -> Any:
+    return chdb.session.Session()
+
+
+def _duckdb_bars(connection: Any, query: str) -> pa.Table:
+    return connection.sql(query).to_arrow_table()
+
+
+def _chdb_bars(ticks: Any, query: str) -> pa.Table:
+    """chDB finds `ticks` among its caller's variables."""
+    return _chdb().query(query, "ArrowTable")
+
+
+def in_memory(ticks: Any, kind: str) -> dict[str, Callable[[], Any]]:
+    """Polars starts from its own frame, made untimed, unless the ticks are a pandas frame."""
+    is_arrow = isinstance(ticks, pa.Table)
+    frame = pl.DataFrame(ticks).rechunk() if is_arrow else None
+    connection = duckdb.connect()
+    connection.register("ticks", ticks)
+
+    def with_polars(engine: Any) -> pl.DataFrame:
+        return polars_bars((pl.from_pandas(ticks) if frame is None else frame).lazy(), kind).collect(engine=engine)
+
+    return {
+        "Polars": partial(with_polars, "in-memory"),
+        "Polars streaming": partial(with_polars, "streaming"),
+        "DuckDB": partial(_duckdb_bars, connection, sql_bars("ticks", kind, is_duckdb=True)),
+        "chDB": partial(_chdb_bars, ticks, sql_bars("Python(ticks)", kind, is_duckdb=False)),
+    }
+
+
+def from_file(path: Path, kind: str, output: Path) -> dict[str, Callable[[], Any]]:
+    """From a Parquet or CSV file to a Parquet file."""
+    is_csv = path.suffix == ".csv"
+    types = {"time": pl.Datetime("ns"), "sym": pl.String, "price": pl.Float64, "size": pl.Int64}
+    frame = pl.scan_csv(path, schema=types) if is_csv else pl.scan_parquet(path)
+    columns = "{time: 'timestamp_ns', sym: 'varchar', price: 'double', size: 'bigint'}"
+    duck = sql_bars(f"read_csv('{path}', columns={columns})" if is_csv else f"'{path}'", kind, is_duckdb=True)
+    form = "'CSVWithNames'" if is_csv else "'Parquet'"
+    structure = "'time DateTime64(9, \\'UTC\\'), sym String, price Float64, size Int64'"
+    click = sql_bars(f"file('{path}', {form}, {structure})", kind, is_duckdb=False)
+    into = f"insert into function file('{output}', 'Parquet') settings engine_file_truncate_on_insert = 1"
+    return {
+        "Polars": lambda: polars_bars(frame, kind).sink_parquet(output),
+        "DuckDB": lambda: duckdb.sql(f"copy ({duck}) to '{output}'"),
+        "chDB": lambda: _chdb().query(f"{into} {click}"),
+    }

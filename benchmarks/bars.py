@@ -1,0 +1,131 @@
+"""Bars beside Polars, DuckDB and chDB: `python -m benchmarks.bars [--full] [--rows N] [--symbols N] [--only PART]`."""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from aggregations import BarEngine, BarSpec, ohlc
+from benchmarks import bar_peers
+from benchmarks.bar_peers import KINDS, MINUTE_NS, OPEN_NS
+from benchmarks.harness import best_of, heading, row
+from gateway.cli.bars import bars as bars_command
+
+PARTS = ("arrow", "inputs", "files", "live")
+DATE_NS = int(np.datetime64("2024-01-02", "ns").astype(np.int64))
+COLUMNS = ("kind", "ticks", "bars", "tickgate, ms", "Polars", "DuckDB", "chDB", "ratio to the fastest")
+
+
+def make_ticks(rows: int, symbols: int, minutes: int = 390) -> pa.Table:
+    """One day's trades in time order, with no tied times. Symbols are equally likely, which is hardest on caches."""
+    random, spacing_ns = np.random.default_rng(1), minutes * MINUTE_NS // rows
+    times = DATE_NS + OPEN_NS + np.arange(rows) * spacing_ns + random.integers(0, spacing_ns, rows)
+    names = pa.array([np.base_repr(36**3 + 13 * code, 36) for code in random.permutation(symbols)])
+    syms = pa.DictionaryArray.from_arrays(random.integers(0, symbols, rows, np.int32), names)
+    prices, sizes = random.integers(9_000, 11_000, rows) / 100, random.integers(1, 1_000, rows)
+    return pa.table({"time": times.view("M8[ns]"), "sym": syms, "price": prices, "size": sizes})
+
+
+def fingerprint(bars: Any, key: str) -> tuple[Any, ...]:
+    """The same for the same bars in any order: a sum of row hashes, and of VWAPs, whose last digit may differ."""
+    frame = pl.DataFrame(bars)
+    whole = pl.col(key).cast(pl.Int64).alias("key"), pl.col("volume", "trades").cast(pl.Int64)
+    exact = frame.select(pl.col("sym").cast(pl.String), *whole, "open", "high", "low", "close")
+    return len(frame), exact.hash_rows().sum(), frame["vwap"].sum()
+
+
+def compare(label: str, kind: str, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], **how: Any) -> None:
+    """Prints one row. A peer's first run, which is also checked, is repeated only if it is near the fastest."""
+    repeats, load = how["repeats"], how.get("load", lambda result: result)
+    timing, bars = best_of(repeats + 1, ours)
+    expected = fingerprint(load(bars), "bar" if kind == "volume" else "start")
+    del bars
+    seconds = {}
+    for name, peer in peers.items():
+        first, bars = best_of(1, peer)
+        got = fingerprint(load(bars), "key")
+        assert got[:2] == expected[:2] and np.isclose(got[2], expected[2], rtol=1e-9), f"{name} differs: {label}"
+        seconds[name] = first.wall_s
+        del bars
+    for name, first_s in seconds.items():
+        if repeats and first_s < 1.5 * min(seconds.values()) + 0.05:
+            seconds[name] = min(first_s, best_of(repeats, peers[name])[0].wall_s)
+    best_s = [min((s for name, s in seconds.items() if name.startswith(peer)), default=0) for peer in COLUMNS[4:7]]
+    cells = [f"{s * 1000:,.{2 if s < 0.01 else 0}f}" if s else "" for s in (timing.wall_s, *best_s)]
+    row(kind, label, f"{expected[0]:,}", *cells, f"{min(seconds.values()) / timing.wall_s:.1f}x")
+
+
+def in_memory(label: str, ticks: Any, kinds: list[str], repeats: int) -> None:
+    for kind in kinds:
+        compare(label, kind, partial(ohlc, ticks, **KINDS[kind]), bar_peers.in_memory(ticks, kind), repeats=repeats)
+
+
+def other_inputs(rows: int, kinds: list[str]) -> None:
+    heading("ohlc() on other inputs, 3,000 symbols (10 for 1,000 ticks)", *COLUMNS)
+    ticks = make_ticks(rows, 3_000)
+    strings = ticks.set_column(1, "sym", ticks["sym"].cast(pa.string()))
+    in_memory(f"{rows:,}, string symbols", strings, kinds[:2], 1)
+    in_memory(f"{rows:,}, pandas", strings.to_pandas(), kinds[:1], 1)
+    in_memory("1,000", make_ticks(1_000, 10, minutes=10), kinds, 30)
+
+
+def from_files(rows: int, kinds: list[str]) -> None:
+    heading("tickgate bars, file to Parquet, 3,000 symbols, start-up aside", *COLUMNS)
+    ticks = pl.DataFrame(make_ticks(rows, 3_000)).cast({"sym": pl.String})
+    with tempfile.TemporaryDirectory() as folder:
+        parquet, csv, output = (Path(folder, name) for name in ("ticks.parquet", "ticks.csv", "bars.parquet"))
+        pq.write_table(ticks.to_arrow(), parquet)
+        ticks.write_csv(csv)
+        for path in parquet, csv:
+            for kind in kinds:
+                ours = partial(bars_command, [str(path)], output, **KINDS[kind])
+                peers = bar_peers.from_file(path, kind, output)
+                compare(f"{rows:,}, {path.suffix[1:]}", kind, ours, peers, repeats=1, load=lambda _: pq.read_table(output))
+
+
+def live(kinds: list[str]) -> None:
+    heading("BarEngine.push, 3,000 symbols", "kind", "ticks a push", "µs a push", "ticks a CPU-second")
+    for kind in kinds:
+        for rows, pushes in (1, 5_000), (100, 5_000), (10_000, 200):
+            ticks = make_ticks(rows * pushes, 3_000, minutes=10)
+            batches = ticks.set_column(1, "sym", ticks["sym"].cast(pa.string())).to_batches(rows)
+            timing, _ = best_of(2, partial(push_all, BarSpec(**KINDS[kind]), batches))
+            row(kind, f"{rows:,}", f"{timing.cpu_s / pushes * 1e6:,.0f}", f"{rows * pushes / timing.cpu_s:,.0f}")
+
+
+def push_all(spec: BarSpec, batches: list[pa.RecordBatch]) -> None:
+    engine = BarEngine(spec)
+    for batch in batches:
+        engine.push(batch)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="10 M Arrow ticks, and only that part")
+    parser.add_argument("--rows", type=int, help="ticks a case (default 2 M)")
+    parser.add_argument("--symbols", type=int, nargs="+", default=[10, 3_000, 100_000])
+    parser.add_argument("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
+    parser.add_argument("--only", choices=PARTS, nargs="+")
+    flags = parser.parse_args()
+    rows, parts = flags.rows or (10**7 if flags.full else 2 * 10**6), flags.only or (PARTS[:1] if flags.full else PARTS)
+    if "arrow" in parts:
+        heading("ohlc() on Arrow ticks with dictionary symbols", *COLUMNS)
+        for symbols in flags.symbols:
+            in_memory(f"{rows:,} of {symbols:,} symbols", make_ticks(rows, symbols), flags.kinds, int(rows <= 10**7))
+    if "inputs" in parts:
+        other_inputs(rows, flags.kinds)
+    if "files" in parts:
+        from_files(rows, flags.kinds)
+    if "live" in parts:
+        live(flags.kinds)
+
+
+if __name__ == "__main__":
+    main()
