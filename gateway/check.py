@@ -69,7 +69,7 @@ def _state_folder(folder: Path) -> str:
 def _feed_findings(settings: Settings) -> Generator[Finding, None, Subscription | None]:
     feed = settings.feed
     try:
-        subscription = asyncio.run(_subscribe_and_leave(feed))
+        subscription = asyncio.run(subscribe_and_leave(feed))
     except TickgateError as error:
         yield Finding("feed", "FAILED", str(error), error.exit_code)
         yield from (Finding(subject, "skipped", "needs the feed") for subject in ("tables", "log"))
@@ -80,7 +80,7 @@ def _feed_findings(settings: Settings) -> Generator[Finding, None, Subscription 
     return subscription
 
 
-async def _subscribe_and_leave(feed: FeedSettings) -> Subscription:
+async def subscribe_and_leave(feed: FeedSettings) -> Subscription:
     with closing(await connect(feed)) as connection:
         return await subscribe(connection, feed, feed.timezone or "UTC")
 
