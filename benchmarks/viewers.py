@@ -16,13 +16,13 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from benchmarks.harness import heading, row
-from benchmarks.live import COMMIT_EVERY, Case, encode, gateway_cpu_s, make_ticks
-from benchmarks.running_gateway import running_gateway
+from benchmarks.harness import Timing, heading, row
+from benchmarks.live import COMMIT_EVERY, Case, encode, make_ticks
+from benchmarks.running_gateway import Gateway, rows_unread, running_gateway
 from gateway.web.client import subscribe
 from tests.support.tickerplant import RunningTickerplant
 
-CASE = Case("100 rows a message", 100, 5_000_000)
+CASE = Case("100 rows a message", 100, 8_000_000)
 ACTIVE_VIEWERS = 9
 PAGE_POLL_S = 0.4
 SYMBOL = "AAPL"
@@ -68,8 +68,9 @@ def _watch(viewer: Viewer, url: str, table: str, parent: Connection) -> None:
     for index in range(ACTIVE_VIEWERS):
         threading.Thread(target=read, args=(index, viewer(stack, url, table)), daemon=True).start()
     parent.send("connected")
-    parent.recv()
-    parent.send(min(received))
+    while not all(received):
+        time.sleep(0.1)
+    parent.send("each has received rows")
     parent.recv()
 
 
@@ -87,11 +88,24 @@ def audience(viewer: Viewer | None, url: str, table: str) -> Iterator[None]:
     try:
         ours.recv()
         yield
-        ours.send("report")
-        assert ours.recv() > 0, "a viewer that was reading received nothing"
+        assert ours.poll(60) and ours.recv(), "a viewer that was reading received nothing"
     finally:
         process.terminate()
         process.join()
+
+
+def feed(gateway: Gateway, plant: RunningTickerplant, table: str, steps: list[tuple[int, bytes]]) -> Timing:
+    """Wall time until the last tick is journalled, with the lake writing meanwhile; CPU time until the lake has all.
+    The wait for the last commit is left out of the first, since it would hide a slowdown."""
+    started, before = Timing(time.perf_counter(), gateway.cpu_s()), 0
+    for sent, data in steps:
+        plant.send_raw(data)
+        gateway.wait_for(lambda status, rows=before: rows_unread(status, {table: rows}) <= 0)
+        before = sent
+    gateway.wait_for(lambda status: rows_unread(status, {table: before}) == 0, poll_s=0.01)
+    wall_s = time.perf_counter() - started.wall_s
+    assert gateway.wait_until_delivered({table: before})["reconnects"] == 0, "the gateway left the socket"
+    return Timing(wall_s, gateway.cpu_s() - started.cpu_s)
 
 
 def main() -> None:
@@ -114,11 +128,10 @@ def main() -> None:
         for index, (table, name) in enumerate(zip(schemas, runs.values(), strict=True)):
             steps = encode(plant, CASE, {table: batch})
             with audience(AUDIENCES[name], gateway.url, table):
-                started_s = time.perf_counter()
-                spent_s = gateway_cpu_s(gateway, plant, {table: batch}, steps)
-                if index:
-                    wall_s[name].append(time.perf_counter() - started_s)
-                    cpu_s[name].append(spent_s)
+                timing = feed(gateway, plant, table, steps)
+            if index:
+                wall_s[name].append(timing.wall_s)
+                cpu_s[name].append(timing.cpu_s)
 
     title = f"Viewers: {CASE.rows:,} ticks from socket to Delta with bars, median of {rounds}"
     heading(title, "Audience", "M ticks a second", "Change", "M ticks per CPU-second", "Change")

@@ -1,9 +1,8 @@
 """The endpoints under /api, which carry market data or details of the feed."""
 
-import asyncio
+import importlib
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ from aiohttp import web
 
 from gateway.status import Status
 from gateway.web.hub import Hub
+from gateway.web.pacing import PacedReader
 from gateway.web.report import report
 from gateway.web.streaming import Streams
 
@@ -28,8 +28,8 @@ class Api:
         self._bars = bars
         self._streams = Streams(hub)
         # A thread each, so that a lake that hangs stops neither the open bar nor any work of the daemon's.
-        self._memory_reader = ThreadPoolExecutor(1, "chart")
-        self._lake_reader = ThreadPoolExecutor(1, "chart-history")
+        self._memory_reader = PacedReader("chart", _load_charts)
+        self._lake_reader = PacedReader("chart-history", _load_charts)
 
     def add_to(self, app: web.Application) -> None:
         for handler in (self.status, self.tables, self.symbols, self.bars, self.subscribe):
@@ -47,7 +47,7 @@ class Api:
         table = self._table(request, bars_only=True)
 
         def read() -> str:
-            from gateway.web.charts import symbols_json  # Polars loads at the first chart, and not on the event loop
+            from gateway.web.charts import symbols_json
 
             return symbols_json(self._bars(table, None))
 
@@ -88,12 +88,17 @@ class Api:
     async def _close(self, _: web.Application) -> None:
         self._streams.close()
         for reader in (self._memory_reader, self._lake_reader):
-            reader.shutdown(wait=False, cancel_futures=True)
+            reader.close()
 
 
-async def _json_from(reader: ThreadPoolExecutor, read: Callable[[], str]) -> web.Response:
+def _load_charts() -> None:
+    """Polars loads at the first chart: not at start-up, nor on the event loop."""
+    importlib.import_module("gateway.web.charts")
+
+
+async def _json_from(reader: PacedReader, read: Callable[[], str]) -> web.Response:
     try:
-        return web.json_response(text=await asyncio.get_running_loop().run_in_executor(reader, read))
+        return web.json_response(text=await reader.run(read))
     except Exception as error:  # a store's errors have no common type, and their text may name a signed URL
         log.debug("cannot read bars for a chart", exc_info=True)
         raise web.HTTPServiceUnavailable(text=f"the bars cannot be read just now ({type(error).__name__})") from None

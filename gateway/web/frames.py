@@ -44,7 +44,14 @@ def _symbol_column(schema: pa.Schema) -> str | None:
 def _of_symbols(rows: pa.Table, column: str, symbols: Sequence[str]) -> pa.Table:
     import pyarrow.compute as pc
 
-    return rows.filter(pc.is_in(rows[column].cast(pa.string()), pa.array(symbols, pa.string())))
+    wanted = pa.array(symbols, pa.string())
+
+    def matches(chunk: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(chunk.type):
+            return matches(chunk.dictionary).take(chunk.indices)
+        return pc.is_in(chunk.cast(pa.string()), wanted)
+
+    return rows.filter(pa.chunked_array(map(matches, rows[column].chunks), pa.bool_()))
 
 
 def _with_plain_symbols(rows: pa.Table) -> pa.Table:

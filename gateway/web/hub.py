@@ -41,12 +41,27 @@ class Inbox:
             self.wake()
         return skipped_rows
 
-    def take(self) -> tuple[int, list[pa.RecordBatch]]:
-        """The rows skipped since the last call, and the batches that followed them."""
+    def take(self, max_bytes: int) -> tuple[int, list[pa.RecordBatch]]:
+        """The rows skipped since the last call, and about `max_bytes` of those that followed them."""
+        taken = []
         with self._lock:
-            skipped_rows, waiting = self._skipped_rows, self._batches
-            self._batches, self._bytes, self._skipped_rows = deque(), 0, 0
-        return skipped_rows, [batch for batch, _ in waiting]
+            skipped_rows, self._skipped_rows = self._skipped_rows, 0
+            while self._batches and max_bytes > 0:
+                batch, size_bytes = self._batches.popleft()
+                rows = min(batch.num_rows, batch.num_rows * max_bytes // size_bytes + 1)
+                taken_bytes = size_bytes * rows // batch.num_rows
+                if rows < batch.num_rows:
+                    self._batches.appendleft((batch.slice(rows), size_bytes - taken_bytes))
+                taken.append(batch.slice(0, rows))
+                self._bytes -= taken_bytes
+                max_bytes -= taken_bytes
+        if not self.is_empty:
+            self.wake()
+        return skipped_rows, taken
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._batches
 
 
 class Hub:
@@ -60,14 +75,13 @@ class Hub:
     def viewers(self) -> int:
         return sum(map(len, self._inboxes.values()))
 
-    def publish(self, table: str, batch: pa.RecordBatch | pa.Table) -> None:
+    def publish(self, table: str, batch: pa.RecordBatch) -> None:
         inboxes = self._inboxes.get(table)
         if not inboxes or not batch.num_rows:
             return
-        for part in batch.to_batches() if hasattr(batch, "to_batches") else [batch]:
-            size_bytes = part.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES
-            for inbox in inboxes:
-                self.skipped_rows += inbox.put(part, size_bytes)
+        size_bytes = batch.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES
+        for inbox in inboxes:
+            self.skipped_rows += inbox.put(batch, size_bytes)
 
     def wake_all(self) -> None:
         for inboxes in self._inboxes.values():
@@ -76,7 +90,7 @@ class Hub:
 
     @contextmanager
     def inbox(self, table: str, wake: Callable[[], object]) -> Iterator[Inbox]:
-        """`wake` is called, on the publisher's thread, when the inbox stops being empty."""
+        """`wake` is called, from any thread, when there is something to take."""
         inbox = Inbox(wake)
         self._inboxes[table] = (*self._inboxes.get(table, ()), inbox)
         try:

@@ -10,10 +10,11 @@ from aiohttp import web
 
 from gateway.web.frames import CONTENT_TYPE, HEADER, HEARTBEAT_S, encode_frames
 from gateway.web.hub import Hub, Inbox
+from gateway.web.pacing import rest_s
 
-CORE_SHARE = 0.05
 MAX_VIEWERS = 100
 _SEND_BYTES_PER_S = 10**9  # about what a core writes to a socket; that time is the kernel's, so it is not measured
+_ROUND_BYTES = 2**20  # so that the work comes in small pieces, each soon paid for
 _MIN_PAUSE_S = 0.01  # lets small batches gather
 
 
@@ -35,17 +36,14 @@ class Streams:
 
         with self._hub.inbox(table, wake) as inbox, suppress(ConnectionError):
             await response.prepare(request)
-            last_round = False
-            while not last_round:
+            while not (self._closing.is_set() and inbox.is_empty):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):
                         await arrived.wait()
-                last_round = self._closing.is_set()
                 arrived.clear()
                 frames, cost_s = await loop.run_in_executor(self._encoder, _drain, inbox, symbols)
                 await response.write(frames or HEADER.pack(0, 0))
-                del frames
-                await self._pause(max(_MIN_PAUSE_S, cost_s * self._hub.viewers / CORE_SHARE))
+                await self._pause(max(_MIN_PAUSE_S, rest_s(cost_s * self._hub.viewers)))
         return response
 
     def finish(self) -> None:
@@ -63,7 +61,7 @@ class Streams:
 
 
 def _drain(inbox: Inbox, symbols: Sequence[str]) -> tuple[bytes, float]:
-    """The inbox as frames, and the CPU seconds that they cost to make and send."""
+    """The inbox's oldest rows as frames, and the CPU seconds that they cost to make and send."""
     started_s = time.thread_time()
-    frames = encode_frames(*inbox.take(), symbols)
+    frames = encode_frames(*inbox.take(_ROUND_BYTES), symbols)
     return frames, time.thread_time() - started_s + len(frames) / _SEND_BYTES_PER_S

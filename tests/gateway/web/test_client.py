@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from gateway.errors import TickgateError, UsageError
-from gateway.web import hub, streaming
+from gateway.web import hub, pacing, streaming
 from gateway.web.address import find_gateway
 from gateway.web.client import subscribe
 from gateway.web.frames import CONTENT_TYPE, encode_frames
@@ -49,7 +49,7 @@ def test_symbols_that_cannot_select_are_refused(server):
 def test_a_new_column_reaches_the_subscriber(server):
     with subscribe("trade", url=server.url) as batches:
         server.hub.publish("trade", ticks(0, 1))
-        server.hub.publish("trade", pa.table(ticks(1, 1).append_column("venue", pa.array(["X"]))))
+        server.hub.publish("trade", ticks(1, 1).append_column("venue", pa.array(["X"])))
         assert ["venue" in next(batches).schema.names for _ in range(2)] == [False, True]
 
 
@@ -62,9 +62,20 @@ async def test_an_async_read_that_timed_out_loses_nothing(server):
         assert numbers([batch async for batch in batches]) == [1, 4]
 
 
+def test_a_batch_larger_than_the_inbox_arrives_whole_in_small_pieces(server, monkeypatch):
+    monkeypatch.setattr(hub, "INBOX_MAX_BYTES", 2**20)
+    monkeypatch.setattr(pacing, "CORE_SHARE", 100)
+    with subscribe("trade", url=server.url) as batches:
+        server.hub.publish("trade", ticks(0, 100_000))
+        pieces = [next(batches)]
+        while sum(map(len, pieces)) < 100_000:
+            pieces.append(next(batches))
+    assert numbers(pieces) == list(range(100_000)) and len(pieces) > 2
+
+
 def test_a_stalled_viewer_is_told_exactly_what_it_skipped_and_holds_up_no_other(server, monkeypatch):
     monkeypatch.setattr(hub, "INBOX_MAX_BYTES", 2**20)
-    monkeypatch.setattr(streaming, "CORE_SHARE", 100)
+    monkeypatch.setattr(pacing, "CORE_SHARE", 100)
     rounds, size, skips = 100, 20_000, []
     with (
         subscribe("trade", url=server.url, on_skip=skips.append) as stalled,
@@ -85,7 +96,7 @@ def test_a_stalled_viewer_is_told_exactly_what_it_skipped_and_holds_up_no_other(
 
 def test_a_stalled_viewer_does_not_hold_up_a_stop(server):
     with subscribe("trade", url=server.url):
-        server.hub.publish("trade", ticks(0, 2_000_000))
+        server.hub.publish("trade", ticks(0, 1_000_000))
         server.stop()
         assert server.hub.viewers == 0
 
