@@ -15,6 +15,7 @@ from gateway.backfill.reading import SourceTable
 from gateway.config import LakeSettings, Settings, bars_from_flag
 from gateway.errors import ConfigError, TickgateError, UsageError
 from gateway.sources import Source, SourceOptions, open_sources
+from gateway.sources.source import Columns
 from lake import Lake
 from lake.nanoseconds import leaf_type
 
@@ -152,8 +153,7 @@ class Planner:
         """A new table gets types that hold all of its years, whichever date happens to be committed first."""
         is_new = plan.table.stored_schema is None
         dates = list(plan.estimates)
-        sample = [*dates[: -1 : len(dates) // _SAMPLED_DATES + 1], dates[-1]] if is_new else dates[:1]
-        schema = _widest(list(_first_schemas(plan.table, sample)) or [plan.schema])
+        schema = sampled_schema(plan.table, dates if is_new else dates[:1]) or plan.schema
         if is_new and self._is_delta and len(schema):
             plan = replace(plan, table=replace(plan.table, stored_schema=schema))
         return replace(plan, schema=schema)
@@ -183,19 +183,25 @@ class Planner:
         return plans
 
 
-def _first_schemas(table: SourceTable, dates: Sequence[dt.date]) -> Iterator[pa.Schema]:
+def sampled_schema(table: SourceTable, dates: Sequence[dt.date], columns: Columns = None) -> pa.Schema:
+    """Stamped columns wide enough for some dates spread over these. None at all, if no such date can be read."""
+    sample = [*dates[: -1 : len(dates) // _SAMPLED_DATES + 1], *dates[-1:]]
+    return _widest(list(_first_schemas(table, sample, columns)))
+
+
+def _first_schemas(table: SourceTable, dates: Sequence[dt.date], columns: Columns) -> Iterator[pa.Schema]:
     """The stamped columns of each date's first rows. A mistake that spoils them all is the user's, and is raised."""
     mistakes = []
     for date in dates:
         stamper = table.stamper(Counter())
         try:
-            if next(stamper.stamp_all(table.source.read(table.name, date, Counter()), date), None) is not None:
+            if next(stamper.stamp_all(table.source.read(table.name, date, Counter(), columns), date), None) is not None:
                 yield stamper.schema
         except (UsageError, ConfigError) as error:
             mistakes.append(error)
         except (TickgateError, OSError):
             pass  # Its task will meet it again, and only that date fails.
-    if len(mistakes) == len(dates):
+    if mistakes and len(mistakes) == len(dates):
         raise mistakes[0]
 
 

@@ -9,6 +9,7 @@ from enum import StrEnum
 from aggregations import BarError
 from gateway.errors import TickgateError
 from lake import LakeError, Reject
+from lake.errors import summarize
 
 EXPECTED_ERRORS = (TickgateError, LakeError, BarError)
 """Their message is for the user, and running the task again would change nothing."""
@@ -47,8 +48,8 @@ class DateResult:
     def failure(cls, table: str, date: dt.date | None, error: Exception) -> "DateResult":
         if isinstance(error, BrokenExecutor):
             error = TickgateError("a worker was killed, perhaps for lack of memory: run again, with fewer --jobs")
-        kind = "" if isinstance(error, (*EXPECTED_ERRORS, OSError)) else f"{type(error).__name__}: "
-        return cls(table, date, Outcome.FAILED, reason=kind + " ".join(str(error).split())[:1000])
+        reason = str(error) if isinstance(error, EXPECTED_ERRORS) else summarize(error)
+        return cls(table, date, Outcome.FAILED, reason=reason)
 
     def __str__(self) -> str:
         where = f"{self.table} {self.date}" if self.date else self.table

@@ -86,7 +86,7 @@ def export(
         if engine == EngineName.SPARK:
             from gateway.spark.engine import spark_engine
 
-            cluster = stack.enter_context(spark_engine(master, jobs))
+            cluster = stack.enter_context(spark_engine(master, jobs, None if dry_run else request.lake.uri))
         report = driver.export(request, cluster, stack.enter_context(StderrWatcher()))
     print(export_summary(report, dry_run))
     if report.problems:

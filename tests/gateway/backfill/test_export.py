@@ -79,7 +79,7 @@ def test_an_hdb_with_the_same_rows_is_skipped(logs, lake, tmp_path):
         "2024.01.08", "trade", rows.take(pa.array(range(99, -1, -1))).select([1, 0, 3, 2])
     )
     before = log_entries(lake)
-    assert export(tmp_path / "hdb", lake).tables["trade"].dates == {Outcome.SAME: 1}
+    assert export(tmp_path / "hdb", lake, options={"columns": ()}).tables["trade"].dates == {Outcome.SAME: 1}
     assert log_entries(lake) == before
 
 
