@@ -11,17 +11,22 @@ TRADES = "trades"
 
 def latest_versions(bars: pa.Table, key: Sequence[str]) -> pa.Table:
     """One row a key: the version with most trades, and of those the last."""
-    order = pc.sort_indices(bars[TRADES])  # stable
-    versions = bars.select(key).take(order).append_column("_row", order)
-    winners = versions.group_by(key, use_threads=False).aggregate([("_row", "last")])["_row_last"]
-    return bars if len(winners) == len(bars) else bars.take(np.sort(winners.to_numpy()))
+    numbers = _key_numbers(bars, bars, key)
+    if np.all(np.diff(np.sort(numbers))):
+        return bars
+    order = np.lexsort((bars[TRADES].to_numpy(), numbers))  # stable
+    is_last = np.append(np.diff(numbers[order]) != 0, True)
+    return bars.take(np.sort(order[is_last]))
 
 
 def positions(bars: pa.Table, among: pa.Table, key: Sequence[str]) -> pa.ChunkedArray:
-    """For each bar, the row of `among` that has its key, or null. Keys are unique in `among`."""
-    left = bars.select(key).append_column("_row", pa.array(np.arange(len(bars))))
-    right = among.select(key).cast(left.select(key).schema).append_column("_match", pa.array(np.arange(len(among))))
-    return left.join(right, list(key), use_threads=False).sort_by("_row")["_match"]
+    """For each bar, the row of `among` that has its key, or null."""
+    if not (len(bars) and len(among)):
+        return pa.chunked_array([pa.nulls(len(bars), pa.int64())])
+    wanted, held = _key_numbers(bars, among, key), _key_numbers(among, among, key)
+    order = np.argsort(held)
+    nearest = order[np.searchsorted(held[order], wanted).clip(max=len(held) - 1)]
+    return pa.chunked_array([pa.array(nearest, mask=held[nearest] != wanted)])
 
 
 def without(bars: pa.Table, others: pa.Table, key: Sequence[str]) -> pa.Table:
@@ -35,13 +40,24 @@ def new_and_revised(
     if not len(stored):
         return bars, bars[:0]
     matches = positions(bars, stored, key)
-    again, before = bars.filter(matches.is_valid()), stored.take(matches.drop_null())
-    revised = np.zeros(len(again), bool)
-    for name in bars.column_names:
-        revised |= _differs(again[name], before[name])
+    differs = np.zeros(len(bars), bool)
+    for name in set(bars.column_names).difference(key):  # a column at a time: a date may have millions of bars
+        differs |= _differs(bars[name], stored[name].take(matches))
+    revised = pc.and_(matches.is_valid(), differs)
     if not may_shrink:
-        revised &= again[TRADES].to_numpy() >= before[TRADES].to_numpy()
-    return bars.filter(matches.is_null()), again.filter(revised)
+        revised = pc.and_(revised, pc.greater_equal(bars[TRADES], stored[TRADES].take(matches)))
+    return bars.filter(matches.is_null()), bars.filter(revised)
+
+
+def _key_numbers(bars: pa.Table, among: pa.Table, key: Sequence[str]) -> np.ndarray:
+    """Each key as one integer, in a fraction of a hash join's memory. Negative if `among` lacks a part of it."""
+    numbers = np.zeros(len(bars), np.int64)
+    for name in key:
+        values = among[name].unique()
+        values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        digits = pc.index_in(bars[name], values).fill_null(-1).to_numpy()
+        numbers = np.where(digits < 0, -1, numbers * len(values) + digits)
+    return numbers
 
 
 def _differs(left: pa.ChunkedArray, right: pa.ChunkedArray) -> np.ndarray:

@@ -55,11 +55,13 @@ class BarTable(Table):
         def step() -> pa.Table:
             wanted = self._fit(bars)
             stored = read_all(self._store, self._log.files(date), wanted.schema)
-            if keep is not None and len(keep):
-                wanted, stored = without(wanted, keep, self._key), without(stored, keep, self._key)
             new, revised = new_and_revised(wanted, stored, self._key, may_shrink=True)
+            gone, stage = without(stored, wanted, self._key), Stage.LIVE if stored else Stage.SEALED
+            del stored
+            if keep:
+                new, revised, gone = (without(some, keep, self._key) for some in (new, revised, gone))
             self._frontiers.pop(date, None)
-            self._apply(date, new, revised, without(stored, wanted, self._key), Stage.LIVE if stored else Stage.SEALED)
+            self._apply(date, new, revised, gone, stage)
             return pa.concat_tables([new, revised])
 
         return self._transact(step)
@@ -127,7 +129,8 @@ class BarTable(Table):
         """MERGE, because it alone writes the before and after rows of the change data feed."""
         order = self._order + (SUFFIX if pa.types.is_timestamp(changes[self._order].type) else "")
         source = split_nanoseconds(changes)
-        matches = f"t.{DATE} = '{date.isoformat()}' AND t.{SYM} = s.{SYM} AND t.{order} = s.{order}"
+        span = f"t.{order} BETWEEN {pc.min(source[order])} AND {pc.max(source[order])}"  # so that it skips files
+        matches = f"t.{DATE} = '{date.isoformat()}' AND {span} AND t.{SYM} = s.{SYM} AND t.{order} = s.{order}"
         (
             delta.merge(source, matches, "s", "t", streamed_exec=False, commit_properties=properties)
             .when_matched_delete(f"s.{GONE}")

@@ -25,6 +25,7 @@ def rewrite(store: Store, date: dt.date, files: list[DataFile], schema: pa.Schem
     rows back in `_seq` order a file at a time.
     """
     written: list[DataFile] = []
+    pa.default_memory_pool().release_unused()  # the peak should be ours, not ours on top of the last big job's
     batches = scan(store, files, schema, by_seq=SEQ in schema.names)
     try:
         for stretch in map(contiguous, gather(batches, STRETCH_ROWS, STRETCH_BYTES)):
@@ -33,6 +34,7 @@ def rewrite(store: Store, date: dt.date, files: list[DataFile], schema: pa.Schem
     except BaseException:
         discard(store, written)
         raise
+    pa.default_memory_pool().release_unused()
     return written
 
 

@@ -1,5 +1,7 @@
 """The failures that trying again will not mend. Any other exception from this package is transient."""
 
+import re
+
 
 class LakeError(Exception):
     """The user must act. The message is one line: what, where, and what to do next."""
@@ -11,3 +13,11 @@ class RivalWriter(LakeError):
 
 class TypeClash(LakeError):
     """A column's values do not fit the type that the table has for it."""
+
+
+def summarize(error: BaseException) -> str:
+    """A transient error on one line, fit for a log. Of S3's answer only the code stays: the rest can echo a token."""
+    text, _, answer = str(error).partition("<Error>")
+    text = re.sub(r"\x1b\[[0-9;]*m|<\?xml.*?\?>", "", text).replace("↳", ":")
+    code = re.search(r"<Code>(\w+)</Code>", answer)
+    return " ".join([*text.split(), *(code.groups() if code else ())]).replace(" :", ":") or type(error).__name__

@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 
 from lake import Gap, Lake, LakeError, RivalWriter
+from lake.errors import summarize
 from lake.files import DatedFiles
 from tests.support.aws import moto_server
 from tests.support.fault_proxy import FaultProxy
@@ -179,6 +180,13 @@ def test_probe_names_a_wrong_bucket_or_key(proxy, uri):
     proxy.inject("deny", "s3")
     with pytest.raises(LakeError, match="denied"):
         open_lake(uri, proxy).probe()
+
+
+def test_an_s3_error_is_summarized_on_one_line_without_its_body(proxy, uri):
+    proxy.inject("throttle", "s3")
+    with pytest.raises(OSError, match="<Code>") as caught:
+        open_lake(uri, proxy).probe()
+    assert re.fullmatch(r"[^<\n\x1b]+ 503 [^<\n\x1b]+ SlowDown", summarize(caught.value))
 
 
 def test_a_dated_file_in_a_bucket_appears_only_when_whole(proxy, uri):

@@ -1,6 +1,7 @@
 """Other engines read what we write, and skip no file that they should not."""
 
 import datetime as dt
+import json
 
 import polars as pl
 import pyarrow as pa
@@ -57,3 +58,29 @@ def test_a_commit_holds_only_its_own_symbols(tmp_path):
     (path,) = DeltaTable(table.uri).file_uris()
     assert pq.read_table(path, read_dictionary=["sym"])["sym"].chunk(0).dictionary.to_pylist() == ["S7", "S9"]
     assert plain(table.read(DAY)) == plain([rows])
+
+
+def test_clickhouse_reads_the_log(table):
+    chdb = pytest.importorskip("chdb")
+    query = f"SELECT _seq, time_ns, sym, long FROM deltaLakeLocal('{table.uri}') WHERE _seq > 0 ORDER BY _seq"
+    expected = split_nanoseconds(every_type()[1:]).select(["_seq", "time_ns", "sym", "long"])
+    assert chdb.query(query, "ArrowTable").to_pylist() == expected.to_pylist()
+
+
+@pytest.fixture(scope="module")
+def spark():
+    builder = pytest.importorskip("pyspark.sql").SparkSession.builder.master("local[1]")
+    settings = {"spark.ui.enabled": "false", "spark.driver.host": "127.0.0.1", "spark.sql.session.timeZone": "UTC"}
+    session = builder.config(map=settings).getOrCreate()
+    yield session
+    session.stop()
+
+
+def test_spark_reads_the_files_with_the_tables_schema(table, spark):
+    """Spark's Delta jars are not on PyPI, so it is given the files and schema that the log lists."""
+    from pyspark.sql.types import StructType
+
+    delta = DeltaTable(table.uri)
+    reader = spark.read.schema(StructType.fromJson(json.loads(delta.schema().to_json()))).option("basePath", table.uri)
+    rows = reader.parquet(*delta.file_uris()).toArrow().sort_by("_seq")
+    assert rows.to_pylist() == split_nanoseconds(every_type()).to_pylist()
