@@ -5,14 +5,14 @@ import json
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from deltalake import CommitProperties, DeltaTable, Schema, Transaction
 from deltalake.exceptions import CommitFailedError, TableNotFoundError
 from deltalake.transaction import AddAction, RemoveAction
@@ -23,6 +23,7 @@ from lake.parquet import DataFile
 from lake.store import Store, make_folder
 
 Result = TypeVar("Result")
+FilesByDate = defaultdict[dt.date, dict[str, DataFile]]
 
 CHECKPOINT_EVERY = 100  # Delta's default, which delta-rs applies to the commits that it writes
 MAX_ATTEMPTS = 30
@@ -51,6 +52,7 @@ class Log:
         """Goes up whenever someone else may have committed, which voids what a caller remembers of the rows."""
         self._handle: DeltaTable | None = None
         self._marks: dict[str, int | None] = {}
+        self._files: FilesByDate | None = None
         self._lock = threading.RLock()
 
     def transact(self, step: Callable[[], Result]) -> Result:
@@ -74,18 +76,16 @@ class Log:
         return self._marks[name]
 
     def files(self, date: dt.date | None = None) -> list[DataFile]:
+        """Replaying the log costs as much as the table has files, so the list is kept until someone else commits."""
         if self.schema is None:
             return []
-        actions = pa.table(self._delta().get_add_actions(flatten=True))
-        if date is not None:
-            actions = actions.filter(pc.equal(actions[f"partition.{DATE}"], date))
-        ranged = [f.name[4:] for f in actions.schema if f.name.startswith("min.") and f.type == pa.int64()]
-        wanted = ["path", f"partition.{DATE}", "size_bytes", "num_records"]
-        wanted += [f"{end}.{name}" for name in ranged for end in ("min", "max")]
-        return [
-            DataFile(unquote(path), day, size_bytes, rows, _bounds(ranged, ends))
-            for path, day, size_bytes, rows, *ends in zip(*actions.select(wanted).to_pydict().values(), strict=True)
-        ]
+        if self._files is None:
+            listed: FilesByDate = defaultdict(dict)
+            for file in _active_files(self._delta()):
+                listed[file.date][file.path] = file
+            self._files = listed
+        by_date = self._files.values() if date is None else [self._files[date]]
+        return [file for files in by_date for file in files.values()]
 
     def create(self, schema: pa.Schema, properties: Mapping[str, str]) -> None:
         stored = self._delta_schema(to_stored(schema))
@@ -115,11 +115,18 @@ class Log:
         self._read_metadata()
 
     def commit(self, change: Change) -> None:
+        files = self._files
         if self.store.is_local:
             self._write_entry(change)
         else:
             self.operate(lambda delta, properties: _write_through(delta, properties, change), change.marks)
         self._marks.update(change.marks)
+        if files is not None:
+            for file in change.remove:
+                del files[file.date][file.path]
+            for file in change.add:
+                files[file.date][file.path] = replace(file, stats="")
+            self._files = files
         if self.store.is_local and (self.version + 1) % CHECKPOINT_EVERY == 0:
             self._delta().create_checkpoint()
 
@@ -130,6 +137,7 @@ class Log:
         transactions = [Transaction(name, value) for name, value in (marks or {}).items()]
         commit(self._delta(), CommitProperties(max_commit_retries=0, app_transactions=transactions))
         self.version += 1
+        self._files = None
 
     def _write_entry(self, change: Change) -> None:
         """A commit on local disk: one new file in the log, if no one else has made it.
@@ -167,6 +175,7 @@ class Log:
         if self._handle.version() != self.version:
             self._read_metadata()
             self._marks.clear()
+            self._files = None
             self.foreign_changes += 1
             self.version = self._handle.version()
 
@@ -191,6 +200,15 @@ class Log:
 
 def _entry_path(version: int) -> str:
     return f"_delta_log/{version:020}.json"
+
+
+def _active_files(delta: DeltaTable) -> Iterator[DataFile]:
+    actions = pa.table(delta.get_add_actions(flatten=True))
+    ranged = [f.name[4:] for f in actions.schema if f.name.startswith("min.") and f.type == pa.int64()]
+    wanted = ["path", f"partition.{DATE}", "size_bytes", "num_records"]
+    wanted += [f"{end}.{name}" for name in ranged for end in ("min", "max")]
+    for path, date, size_bytes, rows, *ends in zip(*actions.select(wanted).to_pydict().values(), strict=True):
+        yield DataFile(unquote(path), date, size_bytes, rows, _bounds(ranged, ends))
 
 
 def _bounds(names: list[str], ends: list[Any]) -> dict[str, tuple[Any, Any]]:
