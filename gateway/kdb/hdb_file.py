@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import deflate
+import lz4.block
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -17,8 +18,8 @@ from gateway.kdb.values import HEADER_BYTES
 Bytes = NDArray[np.uint8]
 
 _COMPRESSED, _ENCRYPTED = b"kxzipped", b"kxzippEd"
-_STORED, _IPC, _ZLIB = 0, 1, 2
-_ARROW_CODECS = {3: "snappy", 4: "lz4_raw", 5: "zstd"}
+_STORED, _IPC, _ZLIB, _LZ4 = 0, 1, 2, 4
+_ARROW_CODECS = {3: "snappy", 5: "zstd"}
 _MAX_BLOCK_BYTES = 2**20
 
 
@@ -96,7 +97,7 @@ class HdbFile:
         size = min(self._block_bytes, self.size - index * self._block_bytes)
         try:
             plain = np.frombuffer(_decompress(int(self._algorithms[index]), stored.data, size), np.uint8)
-        except (TickgateError, ValueError, OSError, deflate.DeflateError) as error:
+        except (TickgateError, ValueError, OSError, deflate.DeflateError, lz4.block.LZ4BlockError) as error:
             raise damaged(self.path, f"compressed block {index}: {error}") from None
         if len(plain) != size:
             raise damaged(self.path, f"compressed block {index} holds {len(plain)} bytes, not {size}")
@@ -126,10 +127,13 @@ def _decompress(algorithm: int, stored: memoryview, size: int) -> bytes | memory
         return inflate(bytes(stored[HEADER_BYTES + 4 :]), size)
     if algorithm == _ZLIB:
         return memoryview(deflate.zlib_decompress(stored, size))
+    if algorithm == _LZ4:
+        return memoryview(lz4.block.decompress(stored, size))
     if algorithm not in _ARROW_CODECS:
         raise ValueError(f"unknown algorithm {algorithm}")
     codec = pa.Codec(_ARROW_CODECS[algorithm])
     # Arrow pads a short result with stale memory and says nothing, so prove that one byte less is too little.
+    # That costs nothing, since both formats begin with their size.
     try:
         codec.decompress(stored, size - 1)
     except (OSError, ValueError):

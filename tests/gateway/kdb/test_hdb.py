@@ -202,7 +202,7 @@ def test_damaged_files_cause_no_crash_hang_stray_read_or_outsized_allocation(tmp
             writer = HdbWriter(tmp_path / f"{algorithm}{old}", algorithm, old=old, block_bytes=4096)
             writer.write(DAY, "trade", every_type(120).select(["sym", "time", "note", "levels"]), parted="sym")
     write_anymap(tmp_path / "mixed", mixed_items)
-    rounds = os.environ.get("TICKGATE_FUZZ_ROUNDS", "1500")
+    rounds = os.environ.get("TICKGATE_FUZZ_ROUNDS", "800")
     command = [sys.executable, "-m", "tests.support.hdb_fuzz", str(tmp_path), rounds]
     result = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr

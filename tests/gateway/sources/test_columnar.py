@@ -1,7 +1,10 @@
 """Parquet and Delta, on disk and on S3."""
 
+import base64
 import datetime as dt
+import json
 import pickle
+import struct
 from collections import Counter
 from decimal import Decimal
 
@@ -19,6 +22,7 @@ from lake.files import DatedFiles
 
 START = dt.datetime(2024, 1, 2, 12)
 DAY = START.date()
+Z85 = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 
 
 def ticks(count=60):
@@ -95,15 +99,27 @@ def test_anyones_delta_table_with_partitions_deletes_and_a_new_column(tmp_path):
     assert found == {"sym": ["000001", "000001", "B", "B"], "size": [0, 2, 3, 5], "venue": [None, None, None, "X"]}
 
 
-@pytest.mark.parametrize("setting", [{"delta.enableDeletionVectors": "true"}, {"delta.columnMapping.mode": "name"}])
-def test_delta_as_databricks_sets_it_up(tmp_path, setting):
-    write_deltalake(tmp_path, ticks(6), partition_by=["sym"], configuration=setting)
-    DeltaTable(tmp_path).delete("size = 2")
-    found = read(tmp_path).sort_by("size")
-    assert (found["size"].to_pylist(), found["sym"].to_pylist()) == (
-        [0, 1, 3, 4, 5],
-        ["000001", "B", "B", "000001", "B"],
-    )
+def test_delta_with_column_mapping(tmp_path):
+    write_deltalake(tmp_path, ticks(4), partition_by=["sym"], configuration={"delta.columnMapping.mode": "name"})
+    found = read(tmp_path).sort_by("size").select(["sym", "size"]).to_pydict()
+    assert found == {"sym": ["000001", "B", "000001", "B"], "size": [0, 1, 2, 3]}
+
+
+def test_rows_in_a_deletion_vector_are_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_file, "BLOCK_ROWS", 2)
+    write_deltalake(tmp_path, ticks(8), configuration={"delta.enableDeletionVectors": "true"})
+    first_commit = (tmp_path / "_delta_log" / f"{0:020}.json").read_text().splitlines()
+    (added,) = (action["add"] for action in map(json.loads, first_commit) if "add" in action)
+    # The protocol's inline form: a roaring bitmap, here of rows 1 and 4, in Z85.
+    bitmap = struct.pack("<IQI IIHHI HH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 4)
+    to_z85 = bytes.maketrans(b"".join(base64.b85encode(n.to_bytes(4, "big"))[-1:] for n in range(85)), Z85)
+    vector = {"storageType": "i", "pathOrInlineDv": base64.b85encode(bitmap).translate(to_z85).decode()}
+    actions = [
+        {"remove": {"path": added["path"], "dataChange": True}},
+        {"add": added | {"deletionVector": vector | {"sizeInBytes": len(bitmap), "cardinality": 2}}},
+    ]
+    (tmp_path / "_delta_log" / f"{1:020}.json").write_text("\n".join(map(json.dumps, actions)))
+    assert read(tmp_path)["size"].to_pylist() == [0, 2, 3, 5, 6, 7]
 
 
 def stamped():

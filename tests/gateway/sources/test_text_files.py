@@ -1,7 +1,9 @@
 import datetime as dt
 import gzip
 import json
+import os
 import pickle
+import random
 from collections import Counter
 
 import pyarrow as pa
@@ -196,6 +198,33 @@ def test_json_lines_give_what_the_csv_gives(save):
         '{"time": "2024.01.03D09:30:02", "sym": "000001", "price": 10.5, "size": 7}',
     ]
     assert cells(read(save("\ufeff" + "\r\n".join(rows), "ticks.jsonl"))) == EXPECTED
+
+
+@pytest.mark.filterwarnings("ignore::gateway.sources.reading.SourceWarning")
+@pytest.mark.parametrize(
+    "whole",
+    [
+        CLEAN,
+        "date;time;sym;price;n;ok\n2024-01-02;09:30:00;A;1,5;7;true\n2024-01-03;0D09:30:00;B;2;8;false\n",
+        '{"time":1704187800.5,"sym":"A","price":1,"x":[1],"y":{"a":1}}\n{"time":1704187801,"sym":2,"x":[],"size":2}\n',
+    ],
+    ids=["commas", "semicolons", "json"],
+)
+def test_any_damage_gives_rows_or_a_one_line_error(save, whole):
+    chance, outcomes = random.Random(0), set()
+    pieces = [*'",;\n\r\t -.:0[]{}\0é', "", "9" * 20, "null", "true", "1e999", "time", "date", "_seq", "[[]]"]
+    for _ in range(int(os.environ.get("TICKGATE_FUZZ_ROUNDS", "150"))):
+        text = whole
+        for _ in range(chance.randrange(1, 4)):
+            at = chance.randrange(len(text))
+            text = text[:at] + chance.choice(pieces) + text[at + chance.choice([0, 1, 1, 4, 10]) :]
+        try:
+            read(save(text)).validate(full=True)
+            outcomes.add("rows")
+        except TickgateError as error:
+            assert "\n" not in str(error)
+            outcomes.add("error")
+    assert outcomes == {"rows", "error"}
 
 
 def test_json_as_python_writes_it(save):
