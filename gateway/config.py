@@ -1,5 +1,6 @@
 """The settings: a TOML file, then the environment, then flags, each overriding the last."""
 
+import dataclasses
 import difflib
 import re
 import tomllib
@@ -95,7 +96,7 @@ class FeedSettings(_Section):
     log_dir: Path | None = None
     allow_gaps: bool = False
     timeout_s: Seconds = Field(20.0, alias="timeout", gt=0)  # for a connection, a reply, or an unreadable log
-    buffer_max: ByteSize = Field(ByteSize(256 * 10**6), gt=0)  # of messages read but not yet journalled
+    buffer_max: ByteSize = Field(ByteSize(256 * 10**6), ge=10**6)  # of messages read but not yet journalled
 
     @model_validator(mode="after")
     def _certificates_need_tls(self) -> Self:
@@ -143,6 +144,9 @@ class BarSettings(_Section):
         if not isinstance(given, Mapping) or isinstance(given.get("spec"), BarSpec):
             return given
         settings = {key: value for key, value in given.items() if key != "table"}
+        valid = [field.name for field in dataclasses.fields(BarSpec) if field.init]
+        for key in settings.keys() - valid:
+            raise ValueError(_unknown(key, ["table", *valid]))
         return {"table": given.get("table"), "spec": BarSpec(**settings)}
 
     def source(self, tables: Sequence[str]) -> str:
@@ -229,7 +233,9 @@ def _read_environment() -> dict[str, Any]:
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
-    for key, value in overrides.items():
+    spellings = {key.lower(): key for key in base}  # the environment's names lose their letter case
+    for given_key, value in overrides.items():
+        key = given_key if given_key in base else spellings.get(given_key, given_key)
         if isinstance(value, Mapping):
             below = merged.get(key)
             if section := _merged(below if isinstance(below, Mapping) else {}, value):
@@ -243,11 +249,15 @@ def _describe(detail: Mapping[str, Any]) -> str:
     location = [str(part) for part in detail["loc"] if part != "[key]"]
     key = ".".join(location)
     if detail["type"] == "extra_forbidden":
-        valid = _keys_under(location[0] if len(location) > 1 else None)
-        return f"unknown setting {key}{_nearest(location[-1], valid) or '; the valid ones are ' + ', '.join(valid)}"
+        return _unknown(key, _keys_under(location[0] if len(location) > 1 else None))
     if detail["type"] == "missing":
         return f"{key} is missing; add it"
     return f"{key}: {detail['msg'].removeprefix('Value error, ')}"
+
+
+def _unknown(key: str, valid: Sequence[str]) -> str:
+    hint = _nearest(key.rpartition(".")[2], valid) or f"; the valid ones are {', '.join(valid)}"
+    return f"unknown setting {key}{hint}"
 
 
 def _keys_under(section: str | None) -> list[str]:

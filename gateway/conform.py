@@ -1,5 +1,6 @@
 """Values to the type that their table already has, where nothing is lost."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,6 +14,11 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(kind == pa.string() or pa.types.is_dictionary(kind))
 
 
+def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
+    """The same lists, holding `items` in place of `lists.values`."""
+    return pa.Array.from_buffers(pa.list_(items.type), len(lists), lists.buffers()[:2], -1, lists.offset, [items])
+
+
 def convert(column: pa.Array, target: pa.DataType) -> tuple[pa.Array, pa.Array | None]:
     """The column as `target`, and which of its rows did not survive, if any."""
     kind = column.type
@@ -22,27 +28,34 @@ def convert(column: pa.Array, target: pa.DataType) -> tuple[pa.Array, pa.Array |
         return pa.nulls(len(column), target), None
     if is_untyped(kind) and (is_text(target) or target == pa.binary()):
         return convert(pa.repeat("", len(column)), target)
-    if _is_number(kind) and _is_number(target):
+    if is_number(kind) and is_number(target):
         return _convert_numbers(column, target)
-    if (is_text(kind) and target == pa.binary()) or _lists_of_like_items(kind, target):
-        try:
-            return column.cast(target), None
-        except pa.ArrowInvalid:
-            pass
-    elif is_text(target) and not pa.types.is_nested(kind) and kind != pa.binary():
+    if _lists_of_like_items(kind, target):
+        return _convert_lists(column, target)
+    if is_text(kind) and target == pa.binary():
+        return column.cast(pa.string()).cast(target), None
+    if is_text(target) and not pa.types.is_nested(kind) and kind != pa.binary():
         return column.cast(pa.string()).cast(target), None
     return pa.nulls(len(column), target), column.is_valid()
 
 
-def _is_number(kind: pa.DataType) -> bool:
+def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _lists_of_like_items(kind: pa.DataType, target: pa.DataType) -> bool:
     if not (pa.types.is_list(kind) and pa.types.is_list(target)):
         return False
-    narrows_floats = (kind.value_type, target.value_type) == (pa.float64(), pa.float32())  # Arrow would round
-    return is_untyped(kind) or (_is_number(kind.value_type) and _is_number(target.value_type) and not narrows_floats)
+    return is_untyped(kind) or (is_number(kind.value_type) and is_number(target.value_type))
+
+
+def _convert_lists(column: pa.Array, target: pa.DataType) -> tuple[pa.Array, pa.Array | None]:
+    items, lost_items = convert(column.values, target.value_type)
+    converted = with_items(column, items)
+    if lost_items is None:
+        return converted, None
+    lost_before = np.cumsum(np.append(0, lost_items.to_numpy(zero_copy_only=False)))
+    return converted, pa.array(np.diff(lost_before[column.offsets.to_numpy()]) > 0)
 
 
 def _convert_numbers(column: pa.Array, target: pa.DataType) -> tuple[pa.Array, pa.Array | None]:

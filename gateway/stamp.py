@@ -1,4 +1,4 @@
-"""Raw rows to the rows that we deliver: numbered, selected, in UTC and in their table's types. Live and backfill alike."""
+"""Raw rows to those that we deliver, live or backfilled: numbered, selected, in UTC and in their table's types."""
 
 import datetime as dt
 import json
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from aggregations.spec import USUAL_NAMES
 from gateway.config import TableSettings
-from gateway.conform import convert, is_text, is_untyped
+from gateway.conform import convert, is_text, is_untyped, with_items
 from gateway.errors import ConfigError
 from gateway.kdb.types import DAY_NS
 from gateway.pieces import Piece, Unreadable, rows_as_json
@@ -136,8 +136,7 @@ class Stamper:
     def _in_utc(self, column: pa.Array, name: str, date: dt.date) -> pa.Array:
         kind = column.type
         if pa.types.is_list(kind) and pa.types.is_temporal(kind.value_type):
-            items = self._in_utc(column.values, "", date)
-            return pa.ListArray.from_arrays(column.offsets, items, mask=column.is_null() if column.null_count else None)
+            return with_items(column, self._in_utc(column.values, "", date))
         if pa.types.is_duration(kind):
             nanoseconds = column.cast(pa.duration("ns"))
             if name.lower() != "time":

@@ -1,14 +1,13 @@
 """The `tickgate` command. Each subcommand's module imports what is heavy only when it runs."""
 
 import importlib
-import importlib.util
 import sys
 
 import typer
 
 from gateway.errors import TickgateError
 
-COMMANDS = ("demo", "run", "export", "verify", "bars", "simulate", "tail", "status", "check")
+COMMANDS = ("demo", "run", "export", "verify", "bars", "simulate", "tail", "status", "check", "schemas")
 
 app = typer.Typer(
     help="Ticks and OHLC bars from kdb+ to Kinesis and Delta Lake.",
@@ -24,8 +23,7 @@ def _root() -> None:
 
 
 for _name in COMMANDS:
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+    app.command(_name)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
 
 
 def main() -> None:

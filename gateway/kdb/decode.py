@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from gateway.conform import is_number
 from gateway.errors import UsageError
 from gateway.kdb import kernels, types, values
 from gateway.kdb.columns import build_column
@@ -235,12 +236,15 @@ class _Run:
 
 
 def _are_first_columns(arrays: list[pa.Array], schema: pa.Schema) -> bool:
-    """Columns are added at the end, so an older message lacks the last ones. Types must show that it lacks no other."""
+    """Columns are added at the end, so an older message lacks the last ones. Its types must not point to any other."""
     if len(arrays) >= len(schema):
         return len(arrays) == len(schema)
-    return all(
-        known in (pa.null(), array.type) or (pa.types.is_integer(known) and pa.types.is_integer(array.type))
-        for array, known in zip(arrays, schema.types, strict=False)
+    pairs = [(array.type, known) for array, known in zip(arrays, schema.types, strict=False)]
+    changed = [(kind, known) for kind, known in pairs if known not in (pa.null(), kind)]
+    later_types = iter(schema.types)
+    fits_other_columns = all(kind in later_types for kind, _ in pairs)
+    return not changed or (
+        all(is_number(kind) and is_number(known) for kind, known in changed) and not fits_other_columns
     )
 
 

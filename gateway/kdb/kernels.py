@@ -249,7 +249,7 @@ def _column_names(buffer: Bytes, at: int, end: int) -> tuple[int, int, int]:
 
 @inlined
 def _columns(buffer: Bytes, at: int, end: int, count: int, cells: Ints, kinds: Ints) -> tuple[int, int]:
-    """Notes where each column is and its kind. Gives the end and the row count; a negative count marks one row of atoms."""
+    """Notes where each column is, and its kind. Gives the end and the row count, which is -1 for a row of atoms."""
     rows, repeated = -1, 0
     for column in range(count):
         if at + 2 > end:
@@ -324,7 +324,7 @@ def whole_frames(buffer: Bytes, most: int) -> int:
 def scan(
     buffer: Bytes, framed: bool, most: int, messages: Ints, runs: Ints, cells: Ints, kinds: Ints
 ) -> tuple[int, int, int, int]:
-    """Reads up to `most` messages, with IPC headers if `framed`. Gives bytes read, messages, runs and why it stopped."""
+    """Reads up to `most` messages, with IPC headers if `framed`. Gives bytes, messages, runs and why it stopped."""
     at = seen = kept = run_count = oldest_open = cell_count = kind_count = 0
     while seen < most and kept < len(messages) and run_count < len(runs):
         if cell_count + MAX_COLUMNS > len(cells) or kind_count + MAX_COLUMNS > len(kinds):
@@ -512,7 +512,7 @@ def inflate(stream: Bytes, out: Bytes, recent: Ints) -> bool:
 
 @kernel
 def expand(buffer: Bytes, out: Bytes, recent: Ints) -> tuple[int, int]:
-    """Copies whole IPC messages into `out`, uncompressed, until one does not fit or is damaged. Gives bytes in and out."""
+    """Copies IPC messages into `out`, uncompressed, until one is damaged or too large. Gives bytes in and out."""
     at = filled = 0
     while True:
         end = _frame_end(buffer, at)

@@ -1,4 +1,4 @@
-"""Any q value to and from its IPC body, in plain Python. For control messages and odd values: ticks go through `decode`."""
+"""Any q value to and from its IPC body, in plain Python. For control messages and odd values, not for ticks."""
 
 import json
 import struct
@@ -104,6 +104,8 @@ def encode(value: Any) -> bytes:
             return bytes([types.DICTIONARY]) + encode(keys) + encode(values)
         case Table(names, columns):
             return bytes([types.TABLE, 0]) + encode(Dictionary(Vector(types.SYMBOL, names), list(columns)))
+        case Function(text):
+            return encode(text)
         case QError(text):
             return struct.pack("b", types.ERROR) + _terminated(text)
     raise TypeError(f"{type(value).__name__} has no q form")

@@ -49,7 +49,7 @@ def hashed(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[Has
 
 
 def find_resume(position: Position, held: Rows, logged: Rows, holds_all: bool) -> Resume:
-    """How many of the log's rows are accounted for. `held` starts at `position.whole_from`, or later unless `holds_all`.
+    """How many log rows are accounted for. `held` starts at `position.whole_from`, or later unless `holds_all`.
 
     The answer may pass the end of the log, if the last rows taken were filtered out; the caller caps it.
     """

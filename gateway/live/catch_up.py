@@ -38,7 +38,7 @@ class CatchUp:
         retry_until_s = time.monotonic() + self._context.settings.feed.timeout_s * self._expects_logs
         for index, date in enumerate(self._dates_to_replay()):
             (intake.end_date if index else intake.open_date)(date)
-            if self._bars_date is None or date < self._bars_date:
+            if self._bars_date is None or date < self._bars_date or (date > self._bars_date and intake.has_rows):
                 restore_bars(intake, as_saved=self._bars_date is None)
             self._bars_date = date
             self._replay(retry_until_s)
@@ -68,7 +68,7 @@ class CatchUp:
             return [first + ONE_DAY * days for days in range((today - first).days + 1)]
         # The tickerplant has gone back, as it does when restarted after an end of day called by hand.
         self._intake.open_date(first)
-        return [first, today] if any(position.next_seq for position in self._intake.positions.values()) else [today]
+        return [first, today] if self._intake.has_rows else [today]
 
     def _replay(self, retry_until_s: float) -> None:
         while True:
@@ -82,9 +82,9 @@ class CatchUp:
 
     def _do_without_log(self, reason: str) -> None:
         intake, subscription = self._intake, self._subscription
-        if intake.date == subscription.date and subscription.logs and not any(n for _, n in subscription.logs):
-            if not any(position.next_seq for position in intake.positions.values()):
-                return  # nothing has been published yet
+        logged = sum(part.messages for part in subscription.logs) if subscription.logs else None
+        if intake.date == subscription.date and logged == 0 and not intake.has_rows:
+            return  # nothing has been published yet
         for table in intake.positions:
             intake.open_gap(table, reason)
             intake.move(table, replace(intake.positions[table], log_rows=None))

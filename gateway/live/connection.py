@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 
 from gateway.config import UNIX_PREFIX, FeedSettings, split_address
 from gateway.errors import ConfigError, TickgateError
@@ -20,7 +21,7 @@ from gateway.kdb.kernels import Bytes
 from gateway.kdb.values import HEADER_BYTES, MalformedError
 
 _CAPABILITY = b"\x03"  # timestamps, guids and compression; no message over 2 GB
-_BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**24  # the most that is taken at once, but for one larger message
 # After a read this small, let the kernel gather more: one wake-up a message would cost more than decoding it.
 _SMALL_READ_BYTES, _GATHER_S = 2**14, 0.004
 
@@ -44,7 +45,7 @@ class Connection(asyncio.BufferedProtocol):
         self._arrived = asyncio.Event()
         self._blocks: deque[Bytes] = deque()  # of whole messages
         self._block_bytes = 0
-        self._buffer = np.empty(_BLOCK_BYTES, np.uint8)
+        self._buffer = self._new_buffer(0)
         self._start = self._filled = 0
 
     @property
@@ -115,7 +116,7 @@ class Connection(asyncio.BufferedProtocol):
             # A new array, since messages already handed out still point into the old one.
             needed_bytes = self._split_off_messages()
             rest = self._buffer[self._start : self._filled] if self.is_open else self._buffer[:0]
-            self._buffer = np.empty(needed_bytes + _BLOCK_BYTES, np.uint8)
+            self._buffer = self._new_buffer(needed_bytes)
             self._buffer[: len(rest)] = rest
             self._start, self._filled = 0, len(rest)
             if self._block_bytes > self._feed.buffer_max and len(self._blocks) > 1:
@@ -129,6 +130,11 @@ class Connection(asyncio.BufferedProtocol):
         if size_bytes < _SMALL_READ_BYTES and self.is_open:
             self._transport.pause_reading()
             asyncio.get_running_loop().call_later(_GATHER_S, self._resume)
+
+    def _new_buffer(self, message_bytes: int) -> Bytes:
+        # Arrow's pool reuses what was freed, where NumPy would have the kernel clear fresh pages each time.
+        size_bytes = max(2 * HEADER_BYTES + message_bytes, min(BLOCK_BYTES, self._feed.buffer_max))
+        return np.frombuffer(pa.allocate_buffer(size_bytes), np.uint8)
 
     def _resume(self) -> None:
         if self.is_open:

@@ -1,20 +1,21 @@
 """What the daemon's threads share."""
 
 import logging
-import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from gateway.backoff import Backoff
 from gateway.config import Settings
 from gateway.errors import TickgateError
-from gateway.live.entries import KINESIS, LAKE
-from gateway.live.journal import Journal
+from gateway.live.entries import KINESIS, LAKE, Entry
+from gateway.live.journal import Journal, JournalFull
 from gateway.live.subscription import Subscription
 from gateway.status import Status
 from gateway.web.hub import Hub
 from lake import BarTable, Lake, LakeError, TickTable
+from lake.errors import summarize
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -22,17 +23,6 @@ log = logging.getLogger(__name__)
 
 class Stopped(Exception):
     """The daemon is stopping, and this work can wait for its next start."""
-
-
-class Backoff:
-    """Waits that double up to a limit, jittered so that many clients do not return at once."""
-
-    def __init__(self, first_s: float = 0.1, most_s: float = 5.0) -> None:
-        self._next_s, self._most_s = first_s, most_s
-
-    def next_s(self) -> float:
-        wait_s, self._next_s = self._next_s, min(2 * self._next_s, self._most_s)
-        return wait_s * random.uniform(0.5, 1)
 
 
 @dataclass
@@ -64,6 +54,15 @@ class Context:
     def with_lake(self, work: Callable[[], Result], give_up: threading.Event | None = None) -> Result:
         return outlast(work, self.status, give_up or self.stopping)
 
+    def journal_patiently(self, entries: Sequence[Entry], state: Mapping[str, Any], give_up: threading.Event) -> None:
+        """For a sink's thread, which can wait out a full disk. The feed's must let go of its unjournalled work."""
+        while True:
+            try:
+                return self.journal.write(entries, state)
+            except JournalFull:
+                if give_up.wait(1):
+                    raise Stopped from None
+
     def check_running(self) -> None:
         if self.stopping.is_set():
             raise Stopped
@@ -75,12 +74,10 @@ def outlast(work: Callable[[], Result], status: Status, give_up: threading.Event
     while True:
         try:
             result = work()
-        except (LakeError, TickgateError, Stopped):
-            raise
         except Exception as error:
-            if LAKE not in status.sinks:
+            if isinstance(error, LakeError | TickgateError | Stopped) or LAKE not in status.sinks:
                 raise
-            sink, text = status.sinks[LAKE], " ".join(str(error).split())[:300] or type(error).__name__
+            sink, text = status.sinks[LAKE], summarize(error)
             if not failed:
                 log.warning("lake: %s; trying again", text)
             sink.errors, sink.last_error, failed = sink.errors + 1, text, True

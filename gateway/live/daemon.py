@@ -164,7 +164,7 @@ class Daemon:
                 raise Stopped
             if sink.rejects:
                 log.warning("Kinesis cannot take %d rows: %s", len(sink.rejects), sink.rejects[0].reason)
-                context.journal.write([Entry.of_records(sink.rejects)], {})
+                context.journal_patiently([Entry.of_records(sink.rejects)], {}, self._shutdown.giving_up)
                 self.status.rejects += len(sink.rejects)
                 sink.rejects = []
 

@@ -44,19 +44,17 @@ class Entry:
     label: Label
     rows: pa.RecordBatch
 
-    def to_bytes(self) -> memoryview:
-        """An Arrow stream. Ticks leave out the columns that their label can give back: a quarter of their bytes."""
+    def write_to(self, stream: pa.NativeFile) -> None:
+        """As an Arrow stream. Ticks leave out the columns that their label can give back: a quarter of their bytes."""
         rows, label = self.rows, self.label
         if label.kind == "ticks":
             unbroken = label.next_seq == (label.first_seq or 0) + rows.num_rows
             rows = rows.drop_columns([DATE, SEQ] if unbroken else [DATE])
-        stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, rows.schema) as writer:
             writer.write_batch(rows)
-        return memoryview(stream.getvalue())
 
     @classmethod
-    def from_bytes(cls, label: Label, content: bytes) -> "Entry":
+    def read_from(cls, label: Label, content: pa.Buffer) -> "Entry":
         rows = pa.ipc.open_stream(content).read_next_batch()
         if label.kind == "ticks":
             if SEQ not in rows.schema.names:

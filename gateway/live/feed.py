@@ -2,22 +2,22 @@
 
 import asyncio
 import logging
-import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gateway.backoff import Backoff
 from gateway.kdb import queries, values
 from gateway.kdb.values import MalformedError
 from gateway.live.adoption import adopt_lake
 from gateway.live.bars import LiveBars
-from gateway.live.connection import Connection, FeedError, LoginRefused, connect
-from gateway.live.context import Backoff, Context, Stopped
+from gateway.live.connection import BLOCK_BYTES, Connection, FeedError, LoginRefused, connect
+from gateway.live.context import Context, Stopped
+from gateway.live.journal import JournalFull
 from gateway.live.session import Session
 from gateway.live.subscription import Subscription, subscribe
 
 _PING_EVERY_S = 0.4
-_BUSY_BYTES = 2**22  # with this much waiting, a round starts at once
 _CONNECTED = "connected"  # in the journal's state, once the settings have been seen to work
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class Feed:
                     if not self._has_connected and (waited or isinstance(error, LoginRefused)):
                         raise
                     problem = str(error)
-                except sqlite3.OperationalError as error:
-                    problem, self._session = f"cannot write {context.journal.path}: {error}", None
+                except JournalFull as error:
+                    problem, self._session = str(error), None
                 if problem != status.feed_error:
                     log.warning("%s; trying again", problem)
                 if status.feed_state == "live":
@@ -106,7 +106,7 @@ class Feed:
             for _ in range(kinds.count(values.SYNC)):  # the tickerplant is waiting for an answer
                 connection.send(None, values.RESPONSE)
             # Each round has a fixed cost, so let messages gather.
-            while connection.is_open and connection.queued_bytes < _BUSY_BYTES:
+            while connection.is_open and connection.queued_bytes < BLOCK_BYTES:
                 if (rest_s := taken_at_s + self._round_s - time.monotonic()) <= 0:
                     break
                 await asyncio.sleep(min(rest_s, 0.02))

@@ -47,6 +47,11 @@ class Intake:
             set()
         )  # hashes of today's rejects that use no `_seq`, which each replay meets again
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether any row of the open date has been taken."""
+        return any(position.next_seq for position in self.positions.values())
+
     def declare(self, table: str, raw: pa.Schema) -> None:
         context = self.context
         self.schemas[table] = raw
@@ -56,6 +61,7 @@ class Intake:
             self._stampers[table] = Stamper(table, context.timezone, selection, self._stored_schema(table), tally)
         self._stampers[table].check_selection(raw.names)
         self._stampers[table].stamp(pa.RecordBatch.from_pylist([], raw), dt.date(2000, 1, 1), 0)
+        self._state |= self._schema_state(table)
 
     def schema(self, table: str) -> pa.Schema:
         return self._stampers[table].schema
@@ -79,7 +85,7 @@ class Intake:
         """Hands the date over to be sealed, once the sinks have everything up to here."""
         self.close_gaps()
         self.commit()
-        if any(position.next_seq for position in self.positions.values()):
+        if self.has_rows:
             self._state[f"{ENDED}{self.date}"] = self.context.journal.last_id
             log.info("%s has ended", self.date)
         self.open_date(next_date)

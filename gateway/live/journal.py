@@ -2,26 +2,34 @@
 
 import json
 import sqlite3
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gateway.errors import ConfigError, TickgateError
 from gateway.live.entries import Entry, Label
+from gateway.live.entry_files import Content, EntryFiles
 from gateway.status import Status
 
 FORMAT_VERSION = 1
 FILE_NAME = "journal.sqlite"
 _TAIL_BYTES = 2**24  # of delivered rows, kept to compare with a log that disagrees where there is no lake to ask
 _SET_UP = f"""
-    CREATE TABLE entries (id INTEGER PRIMARY KEY, size INTEGER, rows INTEGER, written_ns INTEGER, label TEXT, content BLOB);
+    CREATE TABLE entries (
+        id INTEGER PRIMARY KEY, size INTEGER, rows INTEGER, written_ns INTEGER, label TEXT, content BLOB
+    );
     CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
     PRAGMA user_version = {FORMAT_VERSION};
 """
+
+
+class JournalFull(TickgateError):
+    """Nothing was written. The usual cause is a full disk, so trying again later may work."""
 
 
 class _Stored(NamedTuple):
@@ -40,6 +48,7 @@ class Journal:
         self._status = status
         self._changed = threading.Condition()
         self._database = _open(self.path)
+        self._files = EntryFiles(state_dir / "entries", self._file_names(sys.maxsize))
         self._pins = 0
         self._undelivered: deque[_Stored] = deque()
         self._tail: deque[_Stored] = deque()
@@ -73,22 +82,15 @@ class Journal:
 
     def write(self, entries: Sequence[Entry], state: Mapping[str, Any]) -> None:
         """All of it or none, on disk before this returns. A state value of None removes its key."""
-        contents = [(entry.label.to_json(), entry.to_bytes()) for entry in entries]
-        with self._changed:
-            now_ns = time.time_ns()
-            stored = [
-                _Stored(self.last_id + number, len(label) + len(content), entry.rows.num_rows, now_ns)
-                for number, (entry, (label, content)) in enumerate(zip(entries, contents, strict=True), 1)
-            ]
-            with self._database:
-                rows = [(*head, *body) for head, body in zip(stored, contents, strict=True)]
-                self._database.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
-                self._put(state)
-                spent = self._delete_spent()
-            self._forget(spent)
-            for head, entry in zip(stored, entries, strict=True):
-                self._note(head, entry.label.sinks)
-            self._changed.notify_all()
+        contents: list[tuple[Content, int]] = []
+        try:
+            contents.extend(map(self._files.store, entries))
+            spent_files = self._commit(entries, contents, state)
+        except (OSError, sqlite3.OperationalError) as error:
+            if isinstance(error, OSError) or error.sqlite_errorcode == sqlite3.SQLITE_FULL:  # else it may be committed
+                self._files.delete(content for content, _ in contents)
+            raise JournalFull(f"cannot write to {self.path.parent}: {error}") from None
+        self._files.delete(spent_files)
 
     def read(self, sink: str, most_bytes: int) -> tuple[list[Entry], int]:
         """The sink's oldest entries, and the id to acknowledge once it has them."""
@@ -112,6 +114,7 @@ class Journal:
                 status.backlog_bytes -= stored.size_bytes
                 status.backlog_rows -= stored.rows
             status.oldest_pending_ns = pending[0].written_ns if pending else None
+        with suppress(JournalFull):
             self.write([], {f"cursor/{sink}": last_id})
 
     def labels(self, sink: str) -> tuple[list[Label], int]:
@@ -142,10 +145,45 @@ class Journal:
             with self._changed:
                 self._pins -= 1
 
+    def _commit(
+        self, entries: Sequence[Entry], contents: list[tuple[Content, int]], state: Mapping[str, Any]
+    ) -> list[str]:
+        """Gives the files that are no longer needed."""
+        with self._changed:
+            stored = []
+            with self._database:
+                for id_, (entry, (content, size_bytes)) in enumerate(
+                    zip(entries, contents, strict=True), self.last_id + 1
+                ):
+                    label = entry.label.to_json()
+                    stored.append(_Stored(id_, len(label) + size_bytes, entry.rows.num_rows, time.time_ns()))
+                    self._database.execute(
+                        "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", (*stored[-1], label, content)
+                    )
+                self._put(state)
+                spent_id = self._last_spent_id()
+                spent_files = self._file_names(spent_id)
+                self._database.execute("DELETE FROM entries WHERE id <= ?", (spent_id,))
+            while self._tail and self._tail[0].id <= spent_id:
+                freed_bytes = self._tail.popleft().size_bytes
+                self._tail_bytes -= freed_bytes
+                self._status.journal_bytes -= freed_bytes
+            for head, entry in zip(stored, entries, strict=True):
+                self._note(head, entry.label.sinks)
+            self._changed.notify_all()
+        return spent_files
+
+    def _file_names(self, last_id: int) -> list[str]:
+        query = "SELECT content FROM entries WHERE id <= ? AND typeof(content) = 'text'"
+        return [name for (name,) in self._database.execute(query, (last_id,))]
+
     def _entry(self, id_: int) -> Entry | None:
         with self._changed:
             found = self._database.execute("SELECT label, content FROM entries WHERE id = ?", (id_,)).fetchone()
-        return None if found is None else Entry.from_bytes(Label.from_json(found[0]), found[1])
+            if found is None:  # skipped meanwhile
+                return None
+            content = self._files.load(found[1])
+        return Entry.read_from(Label.from_json(found[0]), content)
 
     def _put(self, state: Mapping[str, Any]) -> None:
         for key, value in state.items():
@@ -165,24 +203,18 @@ class Journal:
             status.backlog_rows += stored.rows
             status.oldest_pending_ns = self._pending[sink][0].written_ns
 
-    def _delete_spent(self) -> int:
-        """Deletes the oldest entries that every sink has, but for the tail. Gives how many."""
+    def _last_spent_id(self) -> int:
+        """Up to here every sink has the entries, and the tail is long enough without them."""
         while self._undelivered and self.delivered(self._undelivered[0].id):
             self._tail.append(self._undelivered.popleft())
             self._tail_bytes += self._tail[-1].size_bytes
-        excess_bytes = self._tail_bytes - min(_TAIL_BYTES, self._status.journal_max_bytes // 8)
-        count = 0
-        while excess_bytes > 0 and not self._pins:
-            excess_bytes -= self._tail[count].size_bytes
-            count += 1
-        if count:
-            self._database.execute("DELETE FROM entries WHERE id <= ?", (self._tail[count - 1].id,))
-        return count
-
-    def _forget(self, count: int) -> None:
-        freed_bytes = sum(self._tail.popleft().size_bytes for _ in range(count))
-        self._tail_bytes -= freed_bytes
-        self._status.journal_bytes -= freed_bytes
+        excess_bytes = 0 if self._pins else self._tail_bytes - min(_TAIL_BYTES, self._status.journal_max_bytes // 8)
+        spent_id = 0
+        for stored in self._tail:
+            if excess_bytes <= 0:
+                break
+            spent_id, excess_bytes = stored.id, excess_bytes - stored.size_bytes
+        return spent_id
 
 
 def _open(path: Path) -> sqlite3.Connection:
@@ -191,8 +223,8 @@ def _open(path: Path) -> sqlite3.Connection:
         database = sqlite3.connect(path, timeout=2, check_same_thread=False)
         # The exclusive lock also keeps a second daemon out of this folder.
         database.executescript(
-            "PRAGMA page_size = 32768; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
-            "PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF; PRAGMA cache_size = -16384;"
+            "PRAGMA page_size = 8192; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
+            "PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;"
         )
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version == 0:

@@ -17,8 +17,8 @@ from gateway.kdb.log import read_log
 from gateway.live.bars import bar_entries
 from gateway.live.context import Context
 from gateway.live.entries import KINESIS
-from gateway.live.intake import ENDED
-from gateway.live.position import stored_dates
+from gateway.live.intake import ENDED, SCHEMA
+from gateway.live.position import stored_dates, stored_position
 from gateway.live.subscription import Subscription
 from gateway.pieces import Piece
 from gateway.sinks.delivery import Shutdown
@@ -43,9 +43,11 @@ def look_after_lake(
         for date, last_id in journal.items(ENDED).items():
             if context.subscription is None or not journal.delivered(last_id):
                 break
-            context.with_lake(partial(_seal, context, lake, sink, dt.date.fromisoformat(date)), shutdown.giving_up)
+            context.with_lake(
+                partial(_seal, context, lake, sink, shutdown, dt.date.fromisoformat(date)), shutdown.giving_up
+            )
             if journal.get(ENDED + date) == last_id:  # else the tickerplant has been back to that date meanwhile
-                context.with_lake(partial(journal.write, [], {ENDED + date: None}), shutdown.giving_up)
+                context.journal_patiently([], {ENDED + date: None}, shutdown.giving_up)
             log.info("%s is sealed", date)
         if is_last_round:
             return
@@ -55,7 +57,7 @@ def look_after_lake(
         drained.wait(0.25)
 
 
-def _seal(context: Context, lake: Lake, sink: DeltaSink, date: dt.date) -> None:
+def _seal(context: Context, lake: Lake, sink: DeltaSink, shutdown: Shutdown, date: dt.date) -> None:
     subscription = context.subscription
     assert subscription is not None
     day_end_ns = midnight_ns(date + dt.timedelta(days=1), context.timezone)
@@ -64,14 +66,16 @@ def _seal(context: Context, lake: Lake, sink: DeltaSink, date: dt.date) -> None:
         if bar_table is None or (history := _history(context, lake, subscription, source, date)) is None:
             continue
         with sink.writing:
-            live_at_ns = min(time.time_ns(), max(day_end_ns, sink.newest_ns.get(source, 0)))
+            # The date's own last bars need no grace: its end of day came after every tick that it will ever have.
+            now_ns, newest_ns = time.time_ns(), sink.newest_ns.get(source, 0)
+            live_at_ns = max(min(now_ns, day_end_ns) + settings.spec.grace_ns, min(now_ns, newest_ns))
             changed = refresh_bars(lake, name, settings, context.timezone, date, history, live_at_ns)
         if changed.num_rows and KINESIS in context.sinks_for(name):
             final = changed.append_column("final", pa.repeat(True, changed.num_rows))
-            context.journal.write(bar_entries(name, settings.spec, final, (KINESIS,)), {})
+            context.journal_patiently(bar_entries(name, settings.spec, final, (KINESIS,)), {}, shutdown.giving_up)
         bar_table.compact(date)
-    for name in lake.tick_table_names():
-        if (table := context.tick_table(name)) and date in stored_dates(context.journal, name):
+    for name in context.journal.items(SCHEMA):
+        if (table := context.tick_table(name)) and stored_position(context.journal, name, date):
             table.seal(date)
 
 

@@ -1,10 +1,8 @@
 """A sink's thread: gather the journal's entries for a while, deliver them, acknowledge them."""
 
-import sqlite3
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gateway.live.context import Context
@@ -35,7 +33,6 @@ def deliver_until_drained(
             entries, last_id = journal.read(sink, full_bytes)
             deliver(entries)
             del entries
-            with suppress(sqlite3.OperationalError):  # a full disk: after a restart these are delivered again
-                journal.acknowledge(sink, last_id)
+            journal.acknowledge(sink, last_id)
         else:
             time.sleep(min(rest_s, 0.05))

@@ -1,0 +1,52 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.aws import moto_server
+from tests.support.fault_proxy import FaultProxy
+from tests.support.gateway import Gateway
+from tests.support.tickerplant import RunningTickerplant
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def make_plant(tmp_path, stack):
+    return lambda log_dir=tmp_path / "tplog", **options: stack.enter_context(RunningTickerplant(log_dir, **options))
+
+
+@pytest.fixture
+def plant(make_plant):
+    return make_plant()
+
+
+@pytest.fixture
+def make_gateway(tmp_path, stack):
+    def make(plant, name="gateway", **settings):
+        gateway = stack.enter_context(Gateway(tmp_path / name, getattr(plant, "address", plant), **settings))
+        stack.callback(lambda: print(gateway.stderr[-4000:]))  # pytest shows it if the test fails
+        return gateway
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def aws():
+    with moto_server() as aws:
+        yield aws
+
+
+@pytest.fixture
+def proxy(aws):
+    with FaultProxy(aws.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def kinesis(aws, proxy):
+    """Settings for a new stream behind the fault proxy."""
+    return {"stream": aws.create_stream(shards=2), "endpoint_url": proxy.url, "linger": "30ms"}

@@ -1,0 +1,232 @@
+"""A seeded run of faults against a real gateway: `python -m tests.support.chaos [--seed N] [--faults N] [--ticks N]`.
+
+It ends by holding the lake against what was published and against the logs, the bars against a backfill, and
+Kinesis against the lake. Row n of the feed has size n + 1, so any lost or doubled row shows.
+"""
+
+import argparse
+import datetime as dt
+import gzip
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+import tests.conftest  # noqa: F401  (keeps every AWS client on loopback)
+from gateway.kdb.values import Symbol
+from tests.support.aws import moto_server
+from tests.support.fault_proxy import FaultProxy
+from tests.support.gateway import ROOT, Gateway
+from tests.support.sabotage import STEPS
+from tests.support.tickerplant import DATE, RunningTickerplant, trades
+
+DAYS = 4
+LOSSY_DAY = DATE + dt.timedelta(days=1)  # the one day on which the tickerplant's own log loses rows
+DAY_SPAN_NS = 4 * 3600 * 10**9
+SYMBOLS = [f"S{n}" for n in range(50)]
+BARS = {
+    "trade_1m": {"table": "trade", "window": "1m"},
+    "sliding": {"table": "trade", "window": "30m", "step": "10m"},
+    "by_ticks": {"table": "trade", "ticks": 500},
+}
+
+
+class Chaos:
+    def __init__(self, plant, gateway, proxy, seed, rows_per_day, sabotage):
+        self.plant, self.gateway, self.proxy = plant, gateway, proxy
+        self.random, self.step_ns, self.sabotage = random.Random(seed), DAY_SPAN_NS // rows_per_day, sabotage
+        self.rows = self.day_first_row = 0
+        self.unlogged = []  # ranges of rows that the lake may or may not have
+        self.done = Counter()
+
+    def next_rows(self, count):
+        """A few arrive seconds late, and a very few an hour late."""
+        batch = trades(self.rows, count, symbols=SYMBOLS, step_ns=self.step_ns)
+        late_ns = np.random.default_rng(self.rows).choice([0, 5 * 10**9, 3600 * 10**9], count, p=[0.989, 0.01, 0.001])
+        times_ns = batch["time"].cast(pa.int64()).to_numpy() - self.day_first_row * self.step_ns - late_ns
+        self.rows += count
+        return batch.set_column(0, "time", pa.array(times_ns, pa.duration("ns")))
+
+    def publish(self, count):
+        self.plant.publish("trade", self.next_rows(count), self.random.choice([1, 10, 1000]))
+
+    def end_day(self):
+        self.plant.end_of_day()
+        self.day_first_row = self.rows
+
+    def start(self, sabotage=None):
+        self.gateway.start(self.sabotage or sabotage)
+
+    def settle(self):
+        """Until the gateway has all that was published, starting it again if it has died by our design."""
+        self.proxy.heal()
+        deadline = time.monotonic() + 240
+        while time.monotonic() < deadline:
+            if self.gateway.process.poll() is not None:
+                assert self.gateway.process.returncode == -9, self.gateway.stderr[-3000:]
+                self.start()
+            try:
+                if self.gateway.status()["feed_state"] == "live" and self.plant.subscribers():
+                    return
+            except (OSError, AssertionError):
+                pass
+            time.sleep(0.05)
+        raise AssertionError("the gateway did not recover")
+
+    def strike(self, name):
+        self.done[name] += 1
+        getattr(self, name)()
+
+    def kill(self):
+        self.gateway.kill()
+        self.publish(100)
+        self.start()
+
+    def kill_at_a_step(self):
+        self.gateway.kill()
+        self.start(
+            f"{self.random.choice(['before', 'after'])}:{self.random.choice(list(STEPS))}:{self.random.randint(1, 3)}"
+        )
+
+    def lose_state(self):
+        self.gateway.kill()
+        shutil.rmtree(self.gateway.folder / "state")
+        self.start()
+
+    def restart_tickerplant(self):
+        self.plant.log_without_publishing("trade", self.next_rows(7))
+        self.plant.restart()
+
+    def cut_mid_message(self):
+        self.plant.cut_mid_message("trade", self.next_rows(50), self.random.random())
+
+    def hang_tickerplant(self):
+        with self.plant.hung():
+            time.sleep(self.random.uniform(0.2, 3))
+
+    def bad_message(self):
+        self.plant.publish_raw([Symbol("unknown"), self.rows])
+
+    def lose_logged_rows(self):
+        first, size = self.rows, self.plant.log_size()
+        self.publish(self.random.randint(1, 3000))
+        self.plant.publish_without_logging("trade", self.next_rows(3))
+        time.sleep(self.random.random() / 2)
+        self.plant.truncate_log_to(size)
+        self.unlogged.append(range(first, self.rows))
+
+    def kinesis_fault(self):
+        kind = self.random.choice(["outage", "error", "throttle", "lose_reply", "store_then_500", "stall"])
+        self.proxy.inject(kind, "kinesis:PutRecords", times=self.random.randint(1, 5))
+
+    def kinesis_fails_records(self):
+        self.proxy.record_failure_rate = 0.3
+
+    def s3_fault(self):
+        kind = self.random.choice(["outage", "error", "throttle", "lose_reply", "store_then_500"])
+        action, path = self.random.choice([("s3", ""), ("s3:PutObject", "_delta_log"), ("s3:PutObject", ".parquet")])
+        self.proxy.inject(kind, action, path, times=self.random.randint(1, 8))
+
+
+FAULTS = ["kill", "s3_fault", "kinesis_fault", "lose_state", "cut_mid_message", "kill_at_a_step", "restart_tickerplant"]
+FAULTS += ["s3_fault", "kinesis_fails_records", "hang_tickerplant", "bad_message", "kill_at_a_step", "kinesis_fault"]
+
+
+def run(folder, aws, seed, faults, ticks, sabotage=None):
+    with RunningTickerplant(folder / "tplog") as plant, FaultProxy(aws.url, seed) as proxy:
+        lake = {
+            "uri": f"s3://{aws.create_bucket()}/lake",
+            "storage_options": proxy.storage_options,
+            "commit_every": "1s",
+        }
+        kinesis = {"stream": aws.create_stream(shards=2), "endpoint_url": proxy.url, "format": "jsonl.gz"}
+        feed = {"tables": ["trade"], "timeout": "2s"}
+        with Gateway(folder / "gateway", plant.address, lake=lake, kinesis=kinesis, bars=BARS, feed=feed) as gateway:
+            gateway.reading_options = aws.storage_options
+            chaos = Chaos(plant, gateway, proxy, seed, ticks // DAYS, sabotage)
+            chaos.start()
+            chaos.publish(100)
+            gateway.wait_for_rows(100)
+            _strike(chaos, faults, ticks)
+            chaos.settle()
+            gateway.kill()  # a kill may still be armed
+            chaos.start()
+            chaos.settle()
+            chaos.end_day()
+            for days in range(DAYS):
+                gateway.wait_until_sealed(DATE + dt.timedelta(days=days), timeout_s=600)
+            gateway.wait_until_delivered()
+            gateway.stop()
+            _check(chaos, aws, folder)
+            return chaos
+
+
+def _strike(chaos, faults, ticks):
+    deck = []
+    for day in range(DAYS):
+        for turn in range(-(-faults // DAYS)):
+            chaos.publish(-(-ticks // faults))
+            deck = deck or chaos.random.sample(FAULTS, len(FAULTS))
+            chaos.strike("lose_logged_rows" if chaos.plant.date == LOSSY_DAY and turn % 3 == 0 else deck.pop())
+            time.sleep(chaos.random.random() / 2)
+            if chaos.random.random() < 0.6:  # otherwise the next fault lands on top of this one
+                chaos.publish(10)
+                chaos.settle()
+        if day < DAYS - 1:
+            chaos.end_day()
+
+
+def _check(chaos, aws, folder):
+    gateway = chaos.gateway
+    ticks = gateway.read()
+    rows = ticks["size"].to_numpy() - 1
+    assert (np.diff(rows) > 0).all(), "the lake has doubled or reordered rows"
+    missing = set(np.setdiff1d(np.arange(chaos.rows), rows, assume_unique=True).tolist()).difference(*chaos.unlogged)
+    assert not missing, f"the lake lacks {len(missing)} logged rows, from {min(missing)}"
+    assert ticks.select(pl.col("_seq") == pl.int_range(pl.len()).over("date")).to_series().all(), "_seq has holes"
+    assert gateway.delta("_gaps") is None and gateway.row_count("_rejects") == chaos.done["bad_message"]
+
+    def tickgate(*arguments):
+        command = [sys.executable, "-m", "gateway", *map(str, arguments), "--config", gateway.config]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    whole_logs = [log for log in chaos.plant.log_dir.iterdir() if f"{LOSSY_DAY:%Y.%m.%d}" not in log.name]
+    tickgate("verify", *whole_logs, "--table", "trade")
+    tickgate("export", f"{gateway.settings['lake']['uri']}/trade", "--lake", folder / "backfill")
+    for name in BARS:
+        key = ["date", "sym", "start_ns", "end_ns", "trades"]
+        assert gateway.read(name).sort(key).equals(pl.read_delta(folder / "backfill" / name).sort(key)), (
+            f"{name} differs"
+        )
+
+    records = aws.read_records(gateway.settings["kinesis"]["stream"])
+    ids = {"_table": pl.String, "date": pl.Date, "_seq": pl.Int64}
+    sent = pl.concat(
+        pl.read_ndjson(
+            b"\n".join(gzip.decompress(record["Data"]).strip() for record in records[at : at + 200]), schema=ids
+        )
+        .filter(_table="trade")
+        .drop("_table")
+        for at in range(0, len(records), 200)
+    )
+    assert ticks.join(sent, on=["date", "_seq"], how="anti").is_empty(), "Kinesis lacks ids"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (("seed", 0), ("faults", 200), ("ticks", 10_000_000)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--sabotage", choices=["cursor"], help="break the lake's cursor: the run must then fail")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, moto_server() as aws:
+        chaos = run(Path(name), aws, **vars(arguments))
+    print(f"Passed: {chaos.rows:,} ticks, {DAYS} ends of day, {chaos.done.total()} faults: {dict(chaos.done)}")

@@ -1,0 +1,53 @@
+"""Runs tickgate with one step changed: `python -m tests.support.sabotage WHAT run ...`.
+
+WHAT is `before:STEP:N` or `after:STEP:N`, to be killed as by `kill -9` at the Nth such step, or `cursor`, to have
+the lake forget how far it has got.
+"""
+
+import importlib
+import itertools
+import os
+import signal
+import sys
+
+STEPS = {
+    "journal": "gateway.live.journal:Journal.write",
+    "acknowledge": "gateway.live.journal:Journal.acknowledge",
+    "rejects": "lake.catalog:Lake.add_rejects",
+    "files": "lake.ticks:DateWriter.write",
+    "commit": "lake.log:Log.commit",
+    "bars": "lake.bars:BarTable.upsert",
+    "kinesis": "gateway.sinks.kinesis.sink:KinesisSink.send",
+    "recompute": "lake.bars:BarTable.replace_date",
+    "seal": "lake.ticks:TickTable.seal",
+}
+
+
+def _die_at(when, step, count):
+    module, _, name = STEPS[step].partition(":")
+    class_name, method = name.split(".")
+    owner = getattr(importlib.import_module(module), class_name)
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def wrapped(*arguments, **keywords):
+        is_due = (step != "journal" or arguments[1]) and next(calls) == int(count)
+        result = None if is_due and when == "before" else original(*arguments, **keywords)
+        if is_due:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    setattr(owner, method, wrapped)
+
+
+def _break_cursor():
+    import lake.ticks
+
+    lake.ticks._from_seq = lambda batch, first_seq: batch
+
+
+if __name__ == "__main__":
+    from gateway.cli import main
+
+    what = sys.argv.pop(1)
+    _break_cursor() if what == "cursor" else _die_at(*what.split(":"))
+    main()
