@@ -1,0 +1,160 @@
+"""`spark.read.format("kdb")`: an HDB, logs or a running kdb+ as a DataFrame with the lake's columns, a task a date."""
+
+import datetime as dt
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from urllib.parse import quote
+
+import pyarrow as pa
+from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import StructType
+
+from aggregations.spec import USUAL_NAMES
+from gateway.backfill.plan import sampled_schema
+from gateway.backfill.reading import SourceTable
+from gateway.config import TableSettings
+from gateway.errors import TickgateError, UsageError
+from gateway.sources import SourceOptions, open_sources
+from gateway.sources.options import DEFAULT_TABLE, parse_date
+from gateway.stamp import DATE, SEQ
+from lake import split_nanoseconds
+from lake.columns import to_stored
+
+OPTIONS = (
+    *("path", "table", "date", "from", "to", "select", "symbols", "timezone"),
+    *("schema", "columns", "user", "password", "mode"),
+)
+FAILFAST, DROPMALFORMED = "FAILFAST", "DROPMALFORMED"  # as in Spark's own readers
+log = logging.getLogger(__name__)
+
+
+class KdbDataSource(DataSource):
+    """Register it with `spark.dataSource.register(KdbDataSource)`. docs/databricks.md lists the options."""
+
+    @classmethod
+    def name(cls) -> str:
+        return "kdb"
+
+    def schema(self) -> StructType:
+        return self._reader.spark_schema
+
+    def reader(self, schema: StructType) -> DataSourceReader:
+        if schema != self._reader.spark_schema:
+            raise UsageError("kdb takes its types from the source: leave out .schema(), and use the option select")
+        return self._reader
+
+    @cached_property
+    def _reader(self) -> "_Reader":
+        """Made once, and then pickled with this object, so that every query of a DataFrame sees the same dates."""
+        return _plan({name.lower(): value for name, value in self.options.items()})
+
+
+@dataclass(frozen=True)
+class _Reader(DataSourceReader):
+    """It has no `pushFilters`: Spark 4.3 keeps one query's narrowed partitions for the DataFrame's later queries."""
+
+    table: SourceTable
+    dates: list[dt.date]
+    columns: tuple[str, ...] | None
+    spark_schema: StructType
+    mode: str
+
+    def partitions(self) -> list[InputPartition]:
+        return [InputPartition(date) for date in self.dates]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        table, date, tally = self.table, partition.value, Counter[str]()
+        schema, stamper = to_arrow_schema(self.spark_schema, timezone="UTC"), table.stamper(tally)
+        for piece in table.source.read(table.name, date, tally, self.columns):
+            stamped = stamper.stamp(piece, date, stamper.next_seq)
+            for reject in stamper.rejects:
+                if reject.table and self.mode == FAILFAST:
+                    raise TickgateError(
+                        f"{table.name} {date}, row {reject.seq}: {reject.reason}; "
+                        f"to leave such rows out, set the option mode to {DROPMALFORMED}"
+                    )
+                tally["rows_left_out" if reject.table else "other_messages"] += reject.rows or 1
+            stamper.rejects.clear()
+            if stamped.num_rows:
+                yield split_nanoseconds(stamped).select(schema.names).cast(schema)
+        del tally["symbol_not_selected"]
+        for note in [*table.source.take_notes(), *(f"{reason}: {count:,}" for reason, count in (+tally).items())]:
+            log.warning("%s %s: %s", table.name, date, note)
+
+
+def _plan(options: Mapping[str, str]) -> _Reader:
+    if unknown := options.keys() - set(OPTIONS):
+        raise UsageError(f"kdb has no option {min(unknown)!r}; it has: {', '.join(OPTIONS)}")
+    if (mode := options.get("mode", FAILFAST).upper()) not in (FAILFAST, DROPMALFORMED):
+        raise UsageError(f"mode: {options['mode']!r} is neither {FAILFAST} nor {DROPMALFORMED}")
+    source = open_sources([_location(options)], _source_options(options))
+    tables = source.tables()
+    if len(tables) != 1 and DEFAULT_TABLE not in tables:
+        raise UsageError(f"set the option table to one of those in {source.name}: {', '.join(tables) or 'none'}")
+    name = tables[0] if len(tables) == 1 else DEFAULT_TABLE
+    dates = source.dates(name)
+    symbols, selected = _listed(options, "symbols"), _listed(options, "select")
+    # `date`, `_seq` and the nanoseconds always come. The symbol is read, if only to choose rows by.
+    columns = selected and (*selected, *(_symbol_columns(source.schema(name)) if symbols else ()))
+    selection = TableSettings(columns=list(selected) or None, symbols=list(symbols) or None)
+    table = SourceTable(source, name, options.get("timezone"), selection)
+
+    schema = sampled_schema(replace(table, selection=TableSettings()), dates[::-1], columns or None) if dates else []
+    if not len(schema):
+        _raise_why_empty(table, dates)
+    schema = _narrowed(schema, selected, table)
+    spark_schema = from_arrow_schema(to_stored(schema), prefer_timestamp_ntz=True)
+    return _Reader(replace(table, stored_schema=schema), dates, columns or None, spark_schema, mode)
+
+
+def _location(options: Mapping[str, str]) -> str:
+    """A path is made absolute, since executors have working folders of their own."""
+    if not (path := options.get("path")):
+        raise UsageError("give load() one HDB, log, folder of logs, or kdb://host:port/table")
+    if "user" in options or "password" in options:
+        if not path.startswith("kdb://") or "@" in path:
+            raise UsageError("user and password are for a kdb://host:port/table that has no login of its own")
+        login = ":".join(quote(options.get(part, ""), safe="") for part in ("user", "password"))
+        return f"kdb://{login}@{path.removeprefix('kdb://')}"
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _source_options(options: Mapping[str, str]) -> SourceOptions:
+    dates = {name: parse_date(options[name], name) for name in ("date", "from", "to") if name in options}
+    return SourceOptions(
+        timezone=options.get("timezone"),
+        tables=(options["table"],) if "table" in options else (),
+        first_date=dates.get("from"),
+        last_date=dates.get("to"),
+        date=dates.get("date"),
+        schema=os.path.abspath(options["schema"]) if "schema" in options else None,
+        columns=_listed(options, "columns"),
+    )
+
+
+def _listed(options: Mapping[str, str], name: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in options[name].split(",")) if name in options else ()
+
+
+def _symbol_columns(raw: pa.Schema) -> list[str]:
+    return [name for name in raw.names if name.lower() in USUAL_NAMES["sym"]]
+
+
+def _narrowed(schema: pa.Schema, selected: tuple[str, ...], table: SourceTable) -> pa.Schema:
+    if not selected:
+        return schema
+    if missing := [name for name in selected if name not in schema.names]:
+        known = ", ".join(table.source.schema(table.name).names)
+        raise UsageError(f"select: {table.name} has no column {missing[0]!r}; it has: {known}")
+    return pa.schema(field for field in schema if field.name in (*selected, DATE, SEQ))
+
+
+def _raise_why_empty(table: SourceTable, dates: list[dt.date]) -> None:
+    for date in dates[-1:]:  # Sampling passes over a date that is damaged. Reading it says how.
+        next(table.source.read(table.name, date, Counter()), None)
+    raise UsageError(f"{table.source.name} has no rows of {table.name} on the dates asked for")

@@ -1,0 +1,77 @@
+"""The one Spark cluster that all tests share: a driver and two executors, on loopback. It is a pytest plugin."""
+
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gateway.spark.session import has_java, spark_session
+
+SETTINGS = {
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.locality.wait": "0",
+    "spark.connect.grpc.binding.address": "127.0.0.1",
+    "spark.connect.grpc.binding.port": "0",
+    # The tests are too short to gain from Java's optimising compiler, or from more than one collector thread.
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+    "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "spark: needs Java and the extra `spark`")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("spark"):
+        if importlib.util.find_spec("pyspark") is None:
+            pytest.skip("PySpark is not installed: pip install 'tickgate[spark]'")
+        if not has_java():
+            pytest.skip("Spark needs Java 17 or later")
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spark")
+    settings = SETTINGS | {"spark.sql.warehouse.dir": str(folder / "warehouse"), "spark.local.dir": str(folder)}
+    with spark_session("local-cluster[2,1,1024]", settings) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def spark_url(spark):
+    """The same cluster through Spark Connect, for another process."""
+    service = getattr(getattr(spark._jvm.org.apache.spark.sql.connect.service, "SparkConnectService$"), "MODULE$")
+    service.start(spark._jsc.sc())
+    return f"sc://127.0.0.1:{service.localPort()}"
+
+
+@pytest.fixture(scope="session")
+def on_sail():
+    """Runs a script with `spark` on Sail, which reads and writes Delta, as PySpark from PyPI cannot.
+
+    Sail needs an older PySpark client than ours, and so a Python of its own.
+    """
+    if not (python := os.environ.get("TICKGATE_SAIL_PYTHON")):
+        pytest.skip("TICKGATE_SAIL_PYTHON does not name a Python that has pysail and pyspark-client")
+
+    def run(script, *arguments):
+        command = [python, "-P", str(Path(__file__).with_name("sail.py")), script, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return done.stdout
+
+    return run
+
+
+def assert_same_rows(ours, theirs, *key):
+    """Two Arrow tables or Polars frames have the same columns, types and values, in any order of rows."""
+    import polars as pl
+    from polars.testing import assert_frame_equal
+
+    frames = [pl.DataFrame(rows).cast({pl.Categorical: pl.String}).sort(*key) for rows in (ours, theirs)]
+    assert len(frames[1]), "there is nothing to compare"
+    assert_frame_equal(*frames, check_exact=True, check_column_order=False)
