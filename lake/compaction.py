@@ -13,7 +13,7 @@ from lake.parquet import DataFile, Stage, contiguous, discard, gather, with_requ
 from lake.scan import scan, take_in_parts
 from lake.store import Store
 
-STRETCH_BYTES = 160 << 20  # of rows in memory; sorting them takes about as much again
+STRETCH_BYTES = {Stage.MERGED: 32 << 20, Stage.SEALED: 160 << 20}  # of rows in memory; merging runs beside the feed
 STRETCH_ROWS = 1 << 23
 GROUP_ROWS = 1 << 18  # small enough that a query for one symbol skips most of a file
 
@@ -25,16 +25,19 @@ def rewrite(store: Store, date: dt.date, files: list[DataFile], schema: pa.Schem
     rows back in `_seq` order a file at a time.
     """
     written: list[DataFile] = []
-    pa.default_memory_pool().release_unused()  # the peak should be ours, not ours on top of the last big job's
+    pool = pa.default_memory_pool()
     batches = scan(store, files, schema, by_seq=SEQ in schema.names)
     try:
-        for stretch in map(contiguous, gather(batches, STRETCH_ROWS, STRETCH_BYTES)):
+        for stretch in gather(batches, STRETCH_ROWS, STRETCH_BYTES[stage]):
+            for index, field in enumerate(schema):  # a column at a time, so that the rows are never held twice
+                stretch = stretch.set_column(index, field, contiguous(stretch.select([index]))[0])
+                pool.release_unused()
             written += write_files(store, date, sorted_groups(stretch), stage, file_bytes=math.inf)
             del stretch  # before the next one is gathered
+            pool.release_unused()
     except BaseException:
         discard(store, written)
         raise
-    pa.default_memory_pool().release_unused()
     return written
 
 

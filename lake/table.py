@@ -26,7 +26,7 @@ KIND = "tickgate.kind"
 TIMEZONE = "tickgate.timezone"
 
 MERGE_AT_FILES = 200
-SMALL_FILE_BYTES = 256 << 10
+SMALL_FILE_BYTES = 64 << 10  # larger ones wait for sealing: rewriting a row costs more than ingesting it
 VACUUM_EVERY_S = 6 * 3600
 DRAFT_LIFETIME_S = 7 * 86400  # Delta's default retention, which vacuum applies to every other file
 
