@@ -92,11 +92,11 @@ class FeedSettings(_Section):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     timezone: Annotated[str, AfterValidator(check_timezone)] | None = None
-    tables: list[TableName] | None = Field(None, min_length=1)
+    tables: list[TableName] | None = Field(default=None, min_length=1)
     log_dir: Path | None = None
     allow_gaps: bool = False
-    timeout_s: Seconds = Field(20.0, alias="timeout", gt=0)  # for a connection, a reply, or an unreadable log
-    buffer_max: ByteSize = Field(ByteSize(256 * 10**6), ge=10**6)  # of messages read but not yet journalled
+    timeout_s: Seconds = Field(default=20.0, alias="timeout", gt=0)  # for a connection, a reply, or an unreadable log
+    buffer_max: ByteSize = Field(default=ByteSize(256 * 10**6), ge=10**6)  # of messages read but not yet journalled
 
     @model_validator(mode="after")
     def _certificates_need_tls(self) -> Self:
@@ -106,8 +106,8 @@ class FeedSettings(_Section):
 
 
 class TableSettings(_Section):
-    columns: list[str] | None = Field(None, min_length=1)
-    symbols: list[str] | None = Field(None, min_length=1)
+    columns: list[str] | None = Field(default=None, min_length=1)
+    symbols: list[str] | None = Field(default=None, min_length=1)
 
 
 class _SinkSettings(_Section):
@@ -120,7 +120,7 @@ class _SinkSettings(_Section):
 class LakeSettings(_SinkSettings):
     uri: str = Field(min_length=1)
     storage_options: dict[str, str] = Field(default_factory=dict, repr=False)
-    commit_every_s: Seconds = Field(5.0, alias="commit_every", ge=0)
+    commit_every_s: Seconds = Field(default=5.0, alias="commit_every", ge=0)
 
 
 class KinesisSettings(_SinkSettings):
@@ -128,8 +128,8 @@ class KinesisSettings(_SinkSettings):
     format: Literal["jsonl", "jsonl.gz", "json"] = "jsonl"
     region: str | None = None
     endpoint_url: str | None = None
-    lanes: int | None = Field(None, gt=0)
-    linger_s: Seconds = Field(0.1, alias="linger", ge=0)
+    lanes: int | None = Field(default=None, gt=0)
+    linger_s: Seconds = Field(default=0.1, alias="linger", ge=0)
 
 
 class BarSettings(_Section):
@@ -161,7 +161,7 @@ class HttpSettings(_Section):
 
 class Settings(_Section):
     state_dir: Path = Path("state")
-    journal_max: ByteSize = Field(ByteSize(10 * 10**9), ge=10**6)
+    journal_max: ByteSize = Field(default=ByteSize(10 * 10**9), ge=10**6)
     feed: FeedSettings = FeedSettings()
     tables: dict[TableName, TableSettings] = Field(default_factory=dict)
     lake: LakeSettings | None = None

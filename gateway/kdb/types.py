@@ -140,5 +140,5 @@ def _guids(stored: NDArray[Any]) -> pa.Array:
     digits = np.frombuffer(octets.tobytes().hex().encode(), np.uint8).reshape(-1, 32)
     text = np.ascontiguousarray(np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1))
     offsets = np.arange(len(stored) + 1, dtype=np.int32) * 36
-    valid = _bitmap(octets.reshape(-1, 16).any(axis=1))
+    valid = _bitmap(np.count_nonzero(octets.reshape(-1, 16), axis=1))
     return pa.Array.from_buffers(pa.string(), len(stored), [valid, pa.py_buffer(offsets), pa.py_buffer(text)])
