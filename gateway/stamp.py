@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aggregations.spec import USUAL_NAMES
+from gateway.arrays import from_values
 from gateway.config import TableSettings
 from gateway.conform import convert, is_text, is_untyped, with_items
 from gateway.errors import ConfigError
@@ -68,7 +69,7 @@ class Stamper:
             table, seq = self.table if piece.of_table else "", first_seq if piece.num_rows else None
             self.rejects.append(Reject(date, table, seq, piece.num_rows, piece.reason, self._selected(piece.content)))
             return pa.RecordBatch.from_pylist([], self.schema)
-        seqs = pa.array(np.arange(first_seq, self.next_seq))
+        seqs = from_values(pa.int64(), np.arange(first_seq, self.next_seq))
         if self._selection.symbols is not None and piece.num_rows:
             wanted = self._has_wanted_symbol(piece)
             self._tally["symbol_not_selected"] += wanted.false_count
@@ -171,8 +172,7 @@ class Stamper:
 
 
 def date_column(date: dt.date, rows: int) -> pa.Array:
-    days = np.full(rows, local_midnight_ns(date) // DAY_NS, np.int32)
-    return pa.Array.from_buffers(pa.date32(), rows, [None, pa.py_buffer(days)])
+    return from_values(pa.date32(), np.full(rows, local_midnight_ns(date) // DAY_NS, np.int32))
 
 
 def _holds_instants(kind: pa.DataType) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gateway.arrays import from_values, stored_values
 from gateway.kdb.types import DAY_NS
 
 _EPOCH = dt.datetime(1970, 1, 1)
@@ -36,7 +37,7 @@ def to_instants(times: pa.Array, origin_ns: int, timezone: str | None, tally: Co
     local = times.view(pa.int64())
     if local.null_count == len(local):
         return pa.nulls(len(local), target)
-    counted = (local.drop_null() if local.null_count else local).to_numpy()
+    counted = stored_values(local.drop_null() if local.null_count else local)
     first_ns, last_ns = origin_ns + int(counted.min()), origin_ns + int(counted.max())
     if first_ns < -_LIMIT_NS or last_ns > _LIMIT_NS:
         fits = pc.less(pc.abs(pc.add(local.cast(pa.float64(), safe=False), float(origin_ns))), _LIMIT_NS - 1e6)
@@ -57,7 +58,7 @@ def to_instants(times: pa.Array, origin_ns: int, timezone: str | None, tally: Co
 
 
 def _plus(numbers: pa.Array, amount: int) -> pa.Array:
-    return pc.add(numbers, pa.scalar(amount, pa.int64()))
+    return pc.add(numbers, from_values(pa.int64(), np.array([amount], np.int64))[0])
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 import datetime as dt
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,8 @@ from lake.parquet import Stage, contiguous, write_files
 from lake.scan import read_all, scan
 from lake.store import Store
 from lake.table import Table
+
+Announce = Callable[[pa.Table], None]
 
 SPEC = "tickgate.bars"
 SYM = "sym"
@@ -45,10 +47,13 @@ class BarTable(Table):
             of_date = latest_versions(bars.filter(pc.equal(bars[DATE], date)), self._key)
             self._transact(partial(self._upsert, date, of_date))
 
-    def replace_date(self, date: dt.date, bars: pa.Table, keep: pa.Table | None = None) -> pa.Table:
+    def replace_date(
+        self, date: dt.date, bars: pa.Table, keep: pa.Table | None = None, announce: Announce | None = None
+    ) -> pa.Table:
         """Makes these the date's bars, in one commit or none, and gives those that were new or different.
 
-        Bars whose key is in `keep` stay as they are, stored or not.
+        Bars whose key is in `keep` stay as they are, stored or not. `announce` gets the changes before the commit:
+        after it, a crash would leave nothing to say what they were.
         """
         bars = latest_versions(_closed(bars), self._key)
 
@@ -61,8 +66,11 @@ class BarTable(Table):
             if keep:
                 new, revised, gone = (without(some, keep, self._key) for some in (new, revised, gone))
             self._frontiers.pop(date, None)
+            changed = pa.concat_tables([new, revised])
+            if announce and len(changed):
+                announce(changed)
             self._apply(date, new, revised, gone, stage)
-            return pa.concat_tables([new, revised])
+            return changed
 
         return self._transact(step)
 

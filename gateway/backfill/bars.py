@@ -17,6 +17,7 @@ from gateway.config import BarSettings
 from gateway.kdb.types import DAY_NS
 from lake import BarTable, Gap, Lake
 from lake.bar_diff import positions
+from lake.bars import Announce
 
 Range = tuple[int, int]
 """Half open, in nanoseconds."""
@@ -134,13 +135,13 @@ def open_bar_table(lake: Lake, name: str, spec: BarSpec, timezone: str | None) -
     return lake.bars(name, spec.identity(), spec.key, timezone)
 
 
-def store_bars(table: BarTable, maker: BarMaker, made: DateBars) -> pa.Table:
+def store_bars(table: BarTable, maker: BarMaker, made: DateBars, announce: Announce | None = None) -> pa.Table:
     """Replaces the date's bars, in one commit or none. Gives those that changed."""
     key = list(maker.spec.key)
     keep = [made.still_open.select(key)]
     if made.missing and len(stored := table.read(made.date)):
         keep.append(_better_informed(stored, made, maker).select(key).cast(keep[0].schema))
-    return table.replace_date(made.date, made.bars, pa.concat_tables(keep))
+    return table.replace_date(made.date, made.bars, pa.concat_tables(keep), announce)
 
 
 def _better_informed(stored: pa.Table, made: DateBars, maker: BarMaker) -> pa.Table:
@@ -166,6 +167,7 @@ def refresh_bars(
     tick_date: dt.date,
     history: History,
     live_at_ns: int | None = None,
+    announce: Announce | None = None,
 ) -> pa.Table:
     """Recomputes every bar date that `tick_date` touches, and gives the bars that changed (no columns, if none can).
 
@@ -178,5 +180,7 @@ def refresh_bars(
     sealing = None if live_at_ns is None else Sealing(tick_date, live_at_ns)
     maker = BarMaker(bar_settings.spec, timezone, history, column_names, lake.gaps(history.table), sealing)
     table = open_bar_table(lake, name, maker.spec, timezone)
-    changed = [store_bars(table, maker, maker.task(date)()) for date in sorted(maker.dates_touched(tick_date))]
+    changed = [
+        store_bars(table, maker, maker.task(date)(), announce) for date in sorted(maker.dates_touched(tick_date))
+    ]
     return pa.concat_tables(changed, promote_options="permissive")

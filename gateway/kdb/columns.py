@@ -5,10 +5,11 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
+from gateway.arrays import allocate, from_values
 from gateway.kdb import kernels, types, values
 from gateway.kdb.kernels import COUNT, MIXED, NESTED, OFFSET, QTYPE, Bytes, Ints
 
-_FIRST_GUESS_SYMBOLS = 2**13
+_FIRST_GUESS_SYMBOLS = 2**14
 
 
 def build_column(buffer: Bytes, kind: int, spans: Ints, tally: Counter[str]) -> pa.Array:
@@ -52,15 +53,15 @@ def _mixed(buffer: Bytes, offsets: Ints) -> pa.Array:
 
 
 def _symbols(buffer: Bytes, offsets: Ints, counts: Ints, tally: Counter[str]) -> pa.Array:
-    codes = np.empty(counts.sum(), np.int32)
-    room, distinct = min(_FIRST_GUESS_SYMBOLS, 1 << len(codes).bit_length()), -1
+    codes = allocate(int(counts.sum()), np.int32)
+    room, distinct = _FIRST_GUESS_SYMBOLS, -1
     while distinct < 0:
-        words = np.empty((2, room), np.int32)
-        distinct = kernels.intern(buffer, offsets, counts, np.zeros((4 * room, 2), np.int64), codes, words)
+        room = min(room, 1 << len(codes).bit_length())
+        words, slots = np.empty((2, room), np.int32), np.zeros((2 * room, 2), np.int64)
+        distinct = kernels.intern(buffer, offsets, counts, slots, codes, words)
         room *= 8
     names = types.to_text(_binary(buffer, words[OFFSET, :distinct], words[COUNT, :distinct]), tally)
-    indices = pa.Array.from_buffers(pa.int32(), len(codes), [None, pa.py_buffer(codes)])
-    return pa.DictionaryArray.from_arrays(indices, names, safe=False)
+    return pa.DictionaryArray.from_arrays(from_values(pa.int32(), codes), names, safe=False)
 
 
 def _binary(buffer: Bytes, offsets: Ints, counts: Ints) -> pa.Array:
@@ -68,7 +69,7 @@ def _binary(buffer: Bytes, offsets: Ints, counts: Ints) -> pa.Array:
 
 
 def _gather(buffer: Bytes, offsets: Ints, counts: Ints, width: int) -> Bytes:
-    out = np.empty(int(counts.sum()) * width, np.uint8)
+    out = allocate(int(counts.sum()) * width)
     kernels.gather(buffer, offsets, counts, width, out)
     return out
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from gateway.arrays import allocate
 from gateway.conform import is_number
 from gateway.errors import UsageError
 from gateway.kdb import kernels, types, values
@@ -20,7 +21,7 @@ from gateway.kdb.values import HEADER_BYTES, Dictionary, MalformedError, Symbol,
 from gateway.pieces import Piece, Unreadable, rows_as_json
 
 _MOST_MESSAGES, _MOST_CELLS, _MOST_RUNS = 2**18, 2**21, 256  # in one scan
-_EXPAND_BYTES = 2**23
+_EXPAND_BYTES = 2**24
 _MOST_EXPANSION = 129  # two compressed bytes give at most 257
 
 
@@ -58,8 +59,9 @@ class Scanned:
 
 def scan(buffer: Bytes, *, framed: bool, most: int = sys.maxsize) -> Scanned:
     """Some or all of the whole messages at the start of `buffer`, which must not change while the events are in use."""
-    messages = np.empty((min(len(buffer) // 16 + 1, _MOST_MESSAGES), len(kernels.MESSAGE_FIELDS)), np.int32)
-    cells = np.empty(min(len(buffer) // 2, _MOST_CELLS) + MAX_COLUMNS, np.int32)
+    width = len(kernels.MESSAGE_FIELDS)
+    messages = allocate(min(len(buffer) // 16 + 1, _MOST_MESSAGES) * width, np.int32).reshape(-1, width)
+    cells = allocate(min(len(buffer) // 2, _MOST_CELLS) + MAX_COLUMNS, np.int32)
     runs = np.empty((_MOST_RUNS, len(kernels.RUN_FIELDS)), np.int32)
     kinds = np.empty(8 * MAX_COLUMNS, np.int32)
     size_bytes, seen, run_count, stop = kernels.scan(buffer, framed, most, messages, runs, cells, kinds)
@@ -81,7 +83,7 @@ def scan_frames(buffer: Bytes) -> tuple[list[Event], int]:
     plain_size = int.from_bytes(buffer[HEADER_BYTES : HEADER_BYTES + 4].tobytes(), "little")
     if plain_size > MAX_MESSAGE_BYTES:
         raise MalformedError(_too_large(plain_size))
-    plain = np.empty(min(max(plain_size, _EXPAND_BYTES), len(buffer) * _MOST_EXPANSION), np.uint8)
+    plain = allocate(min(max(plain_size, _EXPAND_BYTES), len(buffer) * _MOST_EXPANSION))
     read, written = kernels.expand(buffer, plain, np.empty(256, np.int32))
     if not read:
         return [_Broken("", "a compressed message is damaged", buffer[:size_bytes].tobytes().hex())], size_bytes

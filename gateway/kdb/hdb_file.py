@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gateway.arrays import allocate
 from gateway.errors import TickgateError
 from gateway.kdb.decode import inflate
 from gateway.kdb.values import HEADER_BYTES
@@ -70,7 +71,7 @@ class HdbFile:
         ]
         blocks[-1] = blocks[-1][: stop - last * self._block_bytes]
         blocks[0] = blocks[0][start - first * self._block_bytes :]
-        return np.concatenate(blocks, out=_allocate(stop - start))
+        return np.concatenate(blocks, out=allocate(stop - start))
 
     def head(self, count: int) -> bytes:
         """Up to `count` bytes from the start."""
@@ -104,7 +105,7 @@ class HdbFile:
         return plain
 
     def _stored(self, start: int, stop: int) -> Bytes:
-        content = _allocate(stop - start)
+        content = allocate(stop - start)
         try:
             with self.path.open("rb") as file:
                 file.seek(start)
@@ -113,11 +114,6 @@ class HdbFile:
         except OSError as error:
             raise HdbError(f"cannot read {self.path}: {error.strerror}") from None
         raise damaged(self.path, "it changed while being read")
-
-
-def _allocate(size: int) -> Bytes:
-    # Arrow's pool reuses freed blocks, where NumPy would fault in fresh pages each time.
-    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
 def _decompress(algorithm: int, stored: memoryview, size: int) -> bytes | memoryview:

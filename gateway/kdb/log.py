@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from gateway.arrays import allocate
 from gateway.errors import TickgateError, UsageError
 from gateway.kdb import kernels
 from gateway.kdb.decode import Call, Event, Update, scan, unknown_call
@@ -100,7 +101,7 @@ class LogReader:
     def _fill(self, size_bytes: int) -> int:
         # A new array each time, since updates already handed out still point into the old one.
         kept = len(self._pending)
-        block = np.empty(kept + size_bytes, np.uint8)
+        block = allocate(kept + size_bytes)
         block[:kept] = self._pending
         try:
             read = self._file.readinto(block[kept:].data)

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gateway.arrays import bitmap, from_values
+
 LIST, BOOLEAN, GUID, BYTE, SHORT, INT, LONG, REAL, FLOAT, CHAR, SYMBOL = 0, 1, 2, 4, 5, 6, 7, 8, 9, 10, 11
 TIMESTAMP, MONTH, DATE, DATETIME, TIMESPAN, MINUTE, SECOND, TIME = range(12, 20)
 TABLE, DICTIONARY, GENERIC_NULL, SORTED_DICTIONARY, ERROR = 98, 99, 101, 127, -128
@@ -64,13 +66,13 @@ def to_arrow(qtype: int, stored: NDArray[Any], tally: Counter[str]) -> pa.Array:
     """A fixed-width kdb+ vector as Arrow. The result may share the memory of `stored`."""
     target = arrow_type(qtype)
     if not len(stored):
-        return pa.array([], target)
+        return pa.nulls(0, target)
     if qtype in _FINITE_RANGE:
         return _temporal(qtype, stored, tally)
     if qtype == BOOLEAN:
-        return pa.Array.from_buffers(target, len(stored), [None, _bitmap(stored)])
+        return pa.Array.from_buffers(target, len(stored), [None, bitmap(stored)])
     if qtype == BYTE:
-        return _from_numpy(target, stored.astype(np.int16), None)
+        return from_values(target, stored.astype(np.int16))
     if qtype == CHAR:
         return _chars(stored, tally)
     if qtype == GUID:
@@ -78,8 +80,8 @@ def to_arrow(qtype: int, stored: NDArray[Any], tally: Counter[str]) -> pa.Array:
     # One pass finds whether there is any null: NaN spreads through min.
     least = stored.min()
     if qtype in (REAL, FLOAT):
-        return _from_numpy(target, stored, ~np.isnan(stored) if np.isnan(least) else None)
-    return _from_numpy(target, stored, stored != least if least == np.iinfo(stored.dtype).min else None)
+        return from_values(target, stored, ~np.isnan(stored) if np.isnan(least) else None)
+    return from_values(target, stored, stored != least if least == np.iinfo(stored.dtype).min else None)
 
 
 def to_text(binary: pa.Array, tally: Counter[str]) -> pa.Array:
@@ -95,15 +97,6 @@ def to_text(binary: pa.Array, tally: Counter[str]) -> pa.Array:
 
 def binary_array(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
-
-
-def _bitmap(flags: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
-
-
-def _from_numpy(target: pa.DataType, values: NDArray[Any], valid: NDArray[np.bool_] | None) -> pa.Array:
-    data = pa.py_buffer(np.require(values, requirements=["C", "A"]))
-    return pa.Array.from_buffers(target, len(values), [None if valid is None else _bitmap(valid), data])
 
 
 def _temporal(qtype: int, stored: NDArray[Any], tally: Counter[str]) -> pa.Array:
@@ -125,7 +118,7 @@ def _temporal(qtype: int, stored: NDArray[Any], tally: Counter[str]) -> pa.Array
         stored = np.rint((stored + EPOCH_DAYS) * 86_400_000).astype(np.int64) * 10**6  # its precision is 1 ms
     elif qtype in _UNIT_NS:
         stored = stored.astype(np.int64) * _UNIT_NS[qtype]
-    return _from_numpy(arrow_type(qtype), stored, valid)
+    return from_values(arrow_type(qtype), stored, valid)
 
 
 def _chars(stored: NDArray[np.uint8], tally: Counter[str]) -> pa.Array:
@@ -140,5 +133,5 @@ def _guids(stored: NDArray[Any]) -> pa.Array:
     digits = np.frombuffer(octets.tobytes().hex().encode(), np.uint8).reshape(-1, 32)
     text = np.ascontiguousarray(np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1))
     offsets = np.arange(len(stored) + 1, dtype=np.int32) * 36
-    valid = _bitmap(np.count_nonzero(octets.reshape(-1, 16), axis=1))
+    valid = bitmap(np.count_nonzero(octets.reshape(-1, 16), axis=1))
     return pa.Array.from_buffers(pa.string(), len(stored), [valid, pa.py_buffer(offsets), pa.py_buffer(text)])

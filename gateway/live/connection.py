@@ -10,9 +10,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, cast
 
-import numpy as np
-import pyarrow as pa
-
+from gateway.arrays import allocate
 from gateway.config import UNIX_PREFIX, FeedSettings, split_address
 from gateway.errors import ConfigError, TickgateError
 from gateway.kdb import kernels, values
@@ -132,9 +130,7 @@ class Connection(asyncio.BufferedProtocol):
             asyncio.get_running_loop().call_later(_GATHER_S, self._resume)
 
     def _new_buffer(self, message_bytes: int) -> Bytes:
-        # Arrow's pool reuses what was freed, where NumPy would have the kernel clear fresh pages each time.
-        size_bytes = max(2 * HEADER_BYTES + message_bytes, min(BLOCK_BYTES, self._feed.buffer_max))
-        return np.frombuffer(pa.allocate_buffer(size_bytes), np.uint8)
+        return allocate(max(2 * HEADER_BYTES + message_bytes, min(BLOCK_BYTES, self._feed.buffer_max)))
 
     def _resume(self) -> None:
         if self.is_open:

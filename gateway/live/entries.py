@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gateway.arrays import from_values
 from gateway.stamp import DATE, SEQ, date_column
 from lake import Gap, Reject
 
@@ -58,7 +59,7 @@ class Entry:
         rows = pa.ipc.open_stream(content).read_next_batch()
         if label.kind == "ticks":
             if SEQ not in rows.schema.names:
-                rows = rows.append_column(SEQ, pa.array(np.arange(label.first_seq or 0, label.next_seq)))
+                rows = rows.append_column(SEQ, from_values(pa.int64(), np.arange(label.first_seq or 0, label.next_seq)))
             rows = rows.add_column(rows.num_columns - 1, DATE, date_column(label.date, rows.num_rows))
         return cls(label, rows)
 

@@ -69,14 +69,18 @@ def _seal(context: Context, lake: Lake, sink: DeltaSink, shutdown: Shutdown, dat
             # The date's own last bars need no grace: its end of day came after every tick that it will ever have.
             now_ns, newest_ns = time.time_ns(), sink.newest_ns.get(source, 0)
             live_at_ns = max(min(now_ns, day_end_ns) + settings.spec.grace_ns, min(now_ns, newest_ns))
-            changed = refresh_bars(lake, name, settings, context.timezone, date, history, live_at_ns)
-        if changed.num_rows and KINESIS in context.sinks_for(name):
-            final = changed.append_column("final", pa.repeat(True, changed.num_rows))
-            context.journal_patiently(bar_entries(name, settings.spec, final, (KINESIS,)), {}, shutdown.giving_up)
+            announce = partial(_announce, context, shutdown, name) if KINESIS in context.sinks_for(name) else None
+            refresh_bars(lake, name, settings, context.timezone, date, history, live_at_ns, announce)
         bar_table.compact(date)
     for name in context.journal.items(SCHEMA):
         if (table := context.tick_table(name)) and stored_position(context.journal, name, date):
             table.seal(date)
+
+
+def _announce(context: Context, shutdown: Shutdown, name: str, changed: pa.Table) -> None:
+    final = changed.append_column("final", pa.repeat(True, changed.num_rows))
+    entries = bar_entries(name, context.settings.bars[name].spec, final, (KINESIS,))
+    context.journal_patiently(entries, {}, shutdown.giving_up)
 
 
 def _history(context: Context, lake: Lake, subscription: Subscription, table: str, date: dt.date) -> History | None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gateway.arrays import from_values
 from gateway.errors import TickgateError, UsageError
 from gateway.kdb.types import SYMBOL_TYPE, binary_array
 from gateway.pieces import Piece
@@ -20,7 +21,7 @@ from gateway.sources.options import SourceOptions
 from gateway.sources.roles import SEQ, Roles
 from gateway.sources.source import Columns, Source, select
 from gateway.sources.storage import unreadable
-from gateway.sources.times import BadValue, from_values
+from gateway.sources.times import BadValue
 from lake.nanoseconds import SUFFIX
 
 BlockKey = Any

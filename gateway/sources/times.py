@@ -1,13 +1,13 @@
 """A column of times, however a file holds them, as one of the raw temporal types."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gateway.arrays import from_values, stored_values
 from gateway.kdb.types import DAY_NS, to_text
 from gateway.sources import time_kernel as kernel
 
@@ -49,17 +49,6 @@ def to_times(column: pa.Array, epochs: bool = True) -> pa.Array:
     if pa.types.is_floating(kind):  # A float near 1e9 is good to a microsecond; its binary tail is noise.
         column = column.cast(pa.float64()).cast(pa.decimal128(38, 6))
     return _from_text(column if kind == pa.binary() else column.cast(pa.string()).view(pa.binary()), epochs)
-
-
-def stored_values(column: pa.Array) -> NDArray[Any]:
-    """A temporal column's integers, with anything under its nulls. Unlike `to_numpy`, it imports no pandas."""
-    dtype = np.dtype(f"i{column.type.byte_width}")
-    return np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
-
-
-def from_values(kind: pa.DataType, values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
-    bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    return pa.Array.from_buffers(kind, len(values), [bitmap, pa.py_buffer(values)])
 
 
 def flags(column: pa.Array) -> NDArray[np.bool_]:
