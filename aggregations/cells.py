@@ -11,7 +11,7 @@ from aggregations import layout
 from aggregations.errors import BarError
 from aggregations.kernels.fold import DONE, NEEDS_SESSIONS, choose_rows, fold
 from aggregations.kernels.render import group_by_symbol, render
-from aggregations.layout import CELL, EARLIEST, LATEST, Codes, Ints, Records, grown
+from aggregations.layout import CELL, EARLIEST, LATEST, Codes, Ints, Records, grown, room
 from aggregations.output import BarColumns
 from aggregations.spec import BarSpec
 from aggregations.symbols import SymbolTable
@@ -27,34 +27,37 @@ NO_GAPS, NO_FILL = np.empty(0, layout.GAP), np.empty(0, layout.FILL_LIMIT)
 
 
 class Query(NamedTuple):
-    """The fields of `layout.QUERY`, but for its limit. The defaults ask for every bar, as final."""
+    """Which bars to read: see `layout.QUERY`. The defaults ask for every bar, as final."""
 
     from_ns: int = EARLIEST
     sent_ns: int = EARLIEST
     closed_ns: int = LATEST
     wants_final: bool = True
     wants_open: bool = False
+    sym: str | None = None
 
 
 class CellStore:
     """Cells in the order they were made. `owners` and `progress` run beside `cells`."""
 
-    def __init__(self, spec: BarSpec, timetable: Timetable, expected_ticks: int = 0) -> None:
+    def __init__(self, spec: BarSpec, timetable: Timetable, expected_ticks: int = 0, *, live: bool = False) -> None:
         self.spec, self.timetable = spec, timetable
-        self.symbols = SymbolTable()
+        self.symbols = SymbolTable(always_sorted=not live)
         self.float_sizes = False
         self._rules = _rules(spec).copy()
         self._state = _FIRST_STATE.copy()
         self.state = self._state[0]
         # Memory that is never written costs nothing, while growing copies every cell.
-        capacity = min(expected_ticks, 2**24)
-        self._cells: Records = np.empty(capacity, CELL)
-        self._owners: Codes = np.empty(capacity, np.int32)
+        capacity = min(expected_ticks, 2**25)
+        self._cells: Records = room(capacity, CELL)
+        self._owners: Codes = room(capacity, np.int32)
         self._progress: Records = np.empty(0 if spec.window else capacity, layout.PROGRESS)
         self._heads: Records = np.empty(0, layout.HEAD)
         self._index: Codes = np.empty(0, np.int32)
         self._names: pa.StringArray | None = None
         self._name_codes: Codes = self._index
+        # No cell before this place has this key or a higher one, so a live read can pass over the older bars.
+        self._bookmark = 0, EARLIEST
 
     @property
     def cells(self) -> Records:
@@ -113,18 +116,18 @@ class CellStore:
         Symbols whose `seen` is LATEST are passed over. With no `seen`, every bar has changed.
         """
         chosen, symbols = self._choose_cells(query, seen), self.symbols.sorted_codes()
-        seen = np.zeros(len(symbols), np.int64) if seen is None else seen
-        ends, order = np.zeros(len(symbols), np.int64), np.empty(len(chosen), np.int32)
-        scratch = np.empty(group_by_symbol(chosen, self._owners, symbols, ends, order), CELL)
+        versions: Ints = np.zeros(len(symbols), np.int64) if seen is None else seen
+        ends: Ints = np.zeros(len(symbols), np.int64)
+        order: Codes = room(len(chosen), np.int32)
+        scratch: Records = np.empty(group_by_symbol(chosen, self._owners, symbols, ends, order), CELL)
         limit = max(MAX_BARS, _BARS_A_CELL * len(chosen))
-        record = np.array([(*query, limit)], layout.QUERY)
+        record = np.array([(*query[:-1], limit)], layout.QUERY)
         capacity = len(chosen) * _likely_bars_a_cell(self.spec)
         while True:
             bars = BarColumns(self.symbols, capacity)
-            bars.count = render(
-                *(self._rules, record, self.timetable.sessions, fill_limits, gaps, self._cells, self._progress),
-                *(symbols, ends, order, seen, scratch, bars.columns, bars.days, bars.bitmaps, bars.counts),
-            )
+            tables = self._rules, record, self.timetable.sessions, fill_limits, gaps, self._cells, self._progress
+            output = bars.columns, bars.days, bars.bitmaps, bars.counts
+            bars.count = render(*tables, symbols, ends, order, versions, scratch, *output)
             if bars.count <= capacity:
                 return bars
             if bars.count > limit:
@@ -153,17 +156,21 @@ class CellStore:
         self._heads["cell"] = places[self._heads["cell"]]
         self._cells, self._owners, self._index = cells[keep], owners[keep], self._index[:0].copy()
         self.state["cells"], self.state["indexed"] = len(self._cells), 0
+        self._bookmark = 0, EARLIEST
 
     def _choose_cells(self, query: Query, seen: Ints | None) -> Codes:
         """The cells that a query may need, with each symbol's in key order."""
         keys = self.cells["key"]
-        wanted = None
-        if query.from_ns != EARLIEST and self.spec.fill == "none":
-            wanted = keys >= query.from_ns
+        if query.sym is not None:
+            chosen = np.flatnonzero(self._owners[: len(keys)] == self.symbols.find(query.sym)).astype(np.int32)
+        elif query.from_ns == EARLIEST or self.spec.fill == "previous":
+            chosen = np.arange(len(keys), dtype=np.int32)
+        else:
+            start = self._bookmark[0] if query.from_ns >= self._bookmark[1] else 0
+            chosen = (start + np.flatnonzero(keys[start:] >= query.from_ns)).astype(np.int32)
+            self._bookmark = int(chosen[0]) if len(chosen) else len(keys), query.from_ns
         if seen is not None and not query.wants_final:
-            is_asked_for = seen[self._owners[: len(keys)]] != LATEST
-            wanted = is_asked_for if wanted is None else wanted & is_asked_for
-        chosen = np.arange(len(keys), dtype=np.int32) if wanted is None else np.flatnonzero(wanted).astype(np.int32)
+            chosen = chosen[seen[self._owners[chosen]] != LATEST]
         return chosen[np.argsort(keys[chosen], kind="stable")] if self.state["disordered"] else chosen
 
     def _sizes(self, ticks: Ticks) -> Ints:

@@ -5,7 +5,6 @@ from datetime import date, timedelta
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from aggregations.cells import NO_FILL, NO_GAPS, CellStore, Query, count_unnamed, named_rows
 from aggregations.durations import MINUTE_NS, SECOND_NS
@@ -34,7 +33,7 @@ class BarEngine:
             check_zone("timezone", timezone)
         self.spec, self.tally = spec, Counter[str]()
         self._timezone, self._live, self._zoned = timezone, live, timezone is not None
-        self._store = CellStore(spec, timetable(spec, session_zone(spec, timezone)))
+        self._store = CellStore(spec, timetable(spec, session_zone(spec, timezone)), live=live)
         self._schema: pa.Schema | None = None
         self._reader: TickReader | None = None
         self._clock = np.full(3, EARLIEST).view(CLOCK)
@@ -98,8 +97,7 @@ class BarEngine:
 
     def held_bars(self, sym: str | None = None) -> pa.Table:
         """The recent and open bars of one symbol, or of all. Changes nothing."""
-        bars = self._read(Query(self._whole_from_ns(), closed_ns=self._closed_ns(), wants_open=True), None)
-        return bars if sym is None else bars.filter(pc.equal(bars["sym"], sym))
+        return self._read(Query(self._whole_from_ns(), closed_ns=self._closed_ns(), wants_open=True, sym=sym), None)
 
     def date_span_ns(self, day: date) -> tuple[int, int] | None:
         """The tick times that can land in bars of that date, the end excluded. None if it has no session."""
@@ -224,7 +222,7 @@ class BarEngine:
 
 
 def warm_up() -> None:
-    """Compiles the kernels, or loads them from Numba's cache, and runs them once, so that the first tick need not wait."""
+    """Runs the kernels once, which importing has compiled or loaded, so that the first tick need not wait."""
     zeros = pa.Array.from_buffers(pa.int64(), 1, [None, pa.py_buffer(bytes(8))])
     columns = [zeros.view(pa.timestamp("ns")), zeros, zeros, zeros]
     engine = BarEngine(BarSpec(window="1m", update_every="1s"))

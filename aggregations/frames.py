@@ -20,6 +20,7 @@ _SMALL_CHUNK_ROWS = 8192
 
 def ohlc(
     ticks: Any,
+    /,
     spec: BarSpec | None = None,
     *,
     timezone: str | None = None,

@@ -11,6 +11,7 @@ Numba's cache sees a change to a record here, but not to a constant: after chang
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 from numba import from_dtype, types
 from numpy.typing import DTypeLike, NDArray
 
@@ -69,6 +70,12 @@ def reads(dtype: DTypeLike, dimensions: int = 1) -> Any:
 
 def writes(dtype: DTypeLike, dimensions: int = 1) -> Any:
     return types.Array(from_dtype(np.dtype(dtype)), dimensions, "C")
+
+
+def room(count: int, dtype: DTypeLike) -> Records:
+    """Like `np.empty`, but from Arrow's pool when large: it reuses pages where numpy asks for fresh ones."""
+    size = count * np.dtype(dtype).itemsize
+    return np.empty(count, dtype) if size < 2**20 else np.frombuffer(pa.allocate_buffer(size), dtype)
 
 
 def grown(array: Records, used: int, capacity: int) -> Records:

@@ -38,8 +38,9 @@ class BarColumns:
     def __init__(self, symbols: SymbolTable, capacity: int) -> None:
         self._symbols, self.count = symbols, 0
         # Columns a multiple of 4 KiB apart would all fall in the same cache set.
-        self.columns = np.empty((len(_WIDE_COLUMNS), (capacity + 7) // 8 * 8 | 8), np.int64)
-        self.days = np.empty(capacity, np.int32)
+        stride = (capacity + 7) // 8 * 8 | 8
+        self.columns: layout.Ints = layout.room(len(_WIDE_COLUMNS) * stride, np.int64).reshape(-1, stride)
+        self.days: layout.Codes = layout.room(capacity, np.int32)
         self.bitmaps = np.zeros((3, capacity // 8 + 1), np.uint8)
         self.counts = np.empty(symbols.count, np.int64)
 

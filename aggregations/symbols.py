@@ -11,13 +11,15 @@ from aggregations.layout import Codes, Ints, Records, grown
 MAX_SYMBOLS = 10_000_000
 MAX_TEXT_BYTES = 2**31 - 1
 _FIRST_CAPACITY = 512
+_QUICK_TO_SORT = 10_000
 
 
 class SymbolTable:
     """Code 0 is the empty string, which is how kdb+ spells a missing symbol."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, always_sorted: bool = True) -> None:
         self.count = 0
+        self._sort_up_to = MAX_SYMBOLS + 1 if always_sorted else _QUICK_TO_SORT
         self._offsets: Codes = np.zeros(_FIRST_CAPACITY, np.int32)
         self._text = np.empty(8 * _FIRST_CAPACITY, np.uint8)
         self._slots = _empty_slots(4 * _FIRST_CAPACITY)
@@ -44,15 +46,23 @@ class SymbolTable:
                 return codes
             self._make_room(int(offsets[done + 1] - offsets[done]))
 
+    def find(self, name: str) -> int:
+        """The symbol's code, or -1."""
+        return int(pc.index(self.names(), name).as_py())
+
     def names(self) -> pa.StringArray:
         """The symbols, by code."""
         return _strings(self._offsets[: self.count + 1], self._text)
 
     def sorted_codes(self) -> Codes:
-        """The codes in the order of their symbols' bytes."""
-        if len(self._sorted) != self.count:
-            self._sorted = np.frombuffer(pc.array_sort_indices(self.names()).buffers()[1], np.int64, self.count)
-            self._sorted = self._sorted.astype(np.int32)
+        """The codes in their symbols' byte order. Unless `always_sorted`, a large table's new ones come last."""
+        if len(self._sorted) == self.count:
+            return self._sorted
+        if self.count > self._sort_up_to:
+            self._sorted = np.append(self._sorted, np.arange(len(self._sorted), self.count, dtype=np.int32))
+        else:
+            order = pc.array_sort_indices(self.names()).buffers()[1]
+            self._sorted = np.frombuffer(order, np.int64, self.count).astype(np.int32)
         return self._sorted
 
     def repeat(self, codes: Codes, counts: Ints, total: int) -> pa.StringArray:

@@ -71,7 +71,7 @@ class Timetable:
 
     def next_end_ns(self, time_ns: int, step_ns: int) -> int:
         """The first end of a slice after `time_ns`."""
-        at = min(np.searchsorted(self.sessions["close_ns"], time_ns, "right"), len(self.sessions) - 1)
+        at = min(int(np.searchsorted(self.sessions["close_ns"], time_ns, "right")), len(self.sessions) - 1)
         session = _Session(*self.sessions.item(at))
         steps = max(time_ns - session.open_ns, 0) // step_ns + 1
         return min(session.open_ns + steps * step_ns, session.close_ns)

@@ -28,7 +28,7 @@ KINDS: dict[str, dict[str, Any]] = {
 
 def polars_bars(ticks: pl.LazyFrame, kind: str) -> pl.LazyFrame:
     time, price, size = pl.col("time"), pl.col("price"), pl.col("size")
-    key, spans = time.dt.truncate("1m"), []
+    ticks, key, spans = ticks.set_sorted("time"), time.dt.truncate("1m"), []
     if kind == "session":
         time_ns = time.cast(pl.Int64)
         of_day = time_ns % DAY_NS
@@ -94,7 +94,7 @@ def sql_bars(source: str, kind: str, *, is_duckdb: bool) -> str:
 
 @cache
 def _chdb() -> Any:
-    return chdb.session.Session()
+    return chdb.session.Session()  # type: ignore[no-untyped-call]
 
 
 def _duckdb_bars(connection: Any, query: str) -> pa.Table:
@@ -127,7 +127,7 @@ def in_memory(ticks: Any, kind: str) -> dict[str, Callable[[], Any]]:
 def from_file(path: Path, kind: str, output: Path) -> dict[str, Callable[[], Any]]:
     """From a Parquet or CSV file to a Parquet file."""
     is_csv = path.suffix == ".csv"
-    types = {"time": pl.Datetime("ns"), "sym": pl.String, "price": pl.Float64, "size": pl.Int64}
+    types: dict[str, Any] = {"time": pl.Datetime("ns"), "sym": pl.String, "price": pl.Float64, "size": pl.Int64}
     frame = pl.scan_csv(path, schema=types) if is_csv else pl.scan_parquet(path)
     columns = "{time: 'timestamp_ns', sym: 'varchar', price: 'double', size: 'bigint'}"
     duck = sql_bars(f"read_csv('{path}', columns={columns})" if is_csv else f"'{path}'", kind, is_duckdb=True)

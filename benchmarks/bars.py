@@ -87,7 +87,9 @@ def from_files(rows: int, kinds: list[str]) -> None:
             for kind in kinds:
                 ours = partial(bars_command, [str(path)], output, **KINDS[kind])
                 peers = bar_peers.from_file(path, kind, output)
-                compare(f"{rows:,}, {path.suffix[1:]}", kind, ours, peers, repeats=1, load=lambda _: pq.read_table(output))
+                compare(
+                    f"{rows:,}, {path.suffix[1:]}", kind, ours, peers, repeats=1, load=lambda _: pq.read_table(output)
+                )
 
 
 def live(kinds: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The compiled loops. Each file is a whole call graph, because Numba's cache misses edits to an imported kernel.
 
-Signatures are explicit, so importing a file compiles it and nothing compiles while ticks are arriving.
+Signatures are explicit, so importing a file compiles it and nothing compiles while ticks are arriving. The cache
+also misses edits to this file: after one, delete `__pycache__`.
 """
 
 from collections.abc import Callable
@@ -33,8 +34,11 @@ def _prefetch(_context: Any, array: Any, index: Any) -> Any:
         item = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        first, size = builder.bitcast(item, cgutils.voidptr_t), context.get_abi_sizeof(context.get_data_type(array.dtype))
-        for offset in (0, size - 1) if size > 16 else (0,):  # a long record straddles cache lines
+        first, size = (
+            builder.bitcast(item, cgutils.voidptr_t),
+            context.get_abi_sizeof(context.get_data_type(array.dtype)),
+        )
+        for offset in (*range(0, size, 64), size - 1) if size > 16 else (0,):  # a long record straddles cache lines
             address = builder.gep(first, [cgutils.int32_t(offset)])
             builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])
         return context.get_dummy_value()

@@ -48,7 +48,7 @@ Output: TypeAlias = tuple[Ints, Codes, NDArray[np.uint8]]
 
 _NOTHING = (-np.inf, np.inf, 0, 0.0, 0, -1)
 _WHOLE, _IN_GAP, _IN_NEW_GAP = range(3)
-_CELLS_AHEAD = 12
+_CELLS_AHEAD = 24
 
 
 @helper
@@ -356,7 +356,9 @@ def render(
         count = ends[symbol] - begin
         if count and rules.measure == BY_TIME:
             own = order[begin:], count
-            row = _render_windows(rules, query, sessions, fill_limits, gaps, cells, own, scratch, seen[symbol], output, row)
+            row = _render_windows(
+                rules, query, sessions, fill_limits, gaps, cells, own, scratch, seen[symbol], output, row
+            )
         else:
             for cell in order[begin : begin + count]:
                 at = _session_at(sessions, at, cells[cell].key)

@@ -31,7 +31,9 @@ def _one_table(source: Source, options: SourceOptions) -> str:
 
 
 def _build(source: Source, table: str, timezone: str | None, spec: BarSpec) -> tuple[pa.Table, list[str]]:
-    no_ticks = TickgateError(f"{source.name} has no {table} ticks to read; check --table, and any --date, --from or --to")
+    no_ticks = TickgateError(
+        f"{source.name} has no {table} ticks to read; check --table, and any --date, --from or --to"
+    )
     schema = source.schema(table)
     if not schema.names:
         raise no_ticks

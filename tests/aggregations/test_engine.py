@@ -209,7 +209,9 @@ def test_a_dates_span_and_a_batchs_dates():
     zone = "America/Chicago"
     engine = BarEngine(BarSpec(window="5m", sessions="17:00-16:00"), zone)
     assert engine.date_span_ns(date(2024, 1, 2)) == (ns("17:00", zone), ns("2024-01-03 16:00", zone) + 1)
-    ticks = [Tick(time, "A", 1.0, 1) for time in (ns("10:00", zone), ns("16:30", zone), None, ns("2030-05-05 18:00", zone))]
+    ticks = [
+        Tick(time, "A", 1.0, 1) for time in (ns("10:00", zone), ns("16:30", zone), None, ns("2030-05-05 18:00", zone))
+    ]
     assert engine.dates_of(as_batch(ticks, zone)) == {date(2024, 1, 1), date(2030, 5, 5)}
     overlapping = BarEngine(BarSpec(window="5m", step="1m"))
     assert overlapping.date_span_ns(date(2024, 1, 1)) == (ns("2024-01-01"), ns("00:04"))
@@ -230,3 +232,12 @@ def test_too_many_symbols_are_refused(monkeypatch):
     engine.push(as_batch([Tick(0, f"S{n}", 1.0, 1) for n in range(3000)]))
     with pytest.raises(BarError, match="over 3,000 distinct symbols"):
         engine.push(at("10:00"))
+
+
+def test_a_live_engine_keeps_many_symbols_apart_as_new_ones_arrive():
+    engine, rows, ticks = minutes(), [], []
+    for minute in range(4):
+        arriving = [Tick(ns("10:00:05") + minute * MINUTE, f"S{n}", 1.0 + n, 1) for n in range(4000 * minute + 1)]
+        rows += as_rows(engine.push(as_batch(arriving)))
+        ticks += arriving
+    assert latest(rows + as_rows(engine.flush())) == as_rows(ohlc(as_batch(ticks), window="1m"))

@@ -129,11 +129,17 @@ def test_many_long_symbols_in_shuffled_ticks_agree_with_polars():
     assert ohlc(ticks, window="1m").select(expected.columns).equals(expected)
 
 
-@pytest.mark.parametrize("conditions", [pa.array(["Z", "", None, "T"]), pa.array(["Z", "", None, "T"]).dictionary_encode()])
+@pytest.mark.parametrize(
+    "conditions", [pa.array(["Z", "", None, "T"]), pa.array(["Z", "", None, "T"]).dictionary_encode()]
+)
 def test_where_keeps_blank_conditions(conditions, threads):
     tally = Counter()
     bars = ohlc(TICKS.append_column("cond", conditions), window="1m", where="cond not in ('Z','T')", tally=tally)
     assert (as_rows(bars), tally) == (oracle(ROWS[1:3], {"window": "1m"}), {"filtered": 2})
+
+
+def test_ticks_is_a_setting_too():
+    assert as_rows(ohlc(TICKS, ticks=2)) == oracle(ROWS, {"ticks": 2})
 
 
 def test_no_ticks_give_no_bars_with_the_usual_columns():

@@ -72,7 +72,9 @@ def test_zero_sizes_and_negative_and_zero_prices_count():
     assert [bar[name] for name in ("low", "high", "close", "vwap", "trades")] == [-37.5, 5.0, 5.0, -18.75, 3]
 
 
-@pytest.mark.parametrize(("size", "volume"), [(2**31 - 1, 3 * (2**31 - 1)), (2**53 + 1, 3 * 2**53 + 3), (2**62, 2**63 - 1)])
+@pytest.mark.parametrize(
+    ("size", "volume"), [(2**31 - 1, 3 * (2**31 - 1)), (2**53 + 1, 3 * 2**53 + 3), (2**62, 2**63 - 1)]
+)
 @pytest.mark.parametrize("step", ["3m", "1m"])
 def test_volume_does_not_wrap_or_round(size, volume, step):
     ticks = [Tick(ns(time), "A", 1.0, size) for time in ("10:00", "10:01", "10:01")]

@@ -32,8 +32,13 @@ def test_holidays_half_days_and_both_offsets(zone):
 def test_a_lunch_break_restarts_the_grid_but_not_the_day():
     zone, times = "Asia/Hong_Kong", ["11:59", "12:30", "13:01"]
     bars, _ = spans(times, zone, window="7m", calendar="XHKG")
-    assert [bar[1:3] for bar in bars] == [(ns("11:57", zone), ns("12:00", zone)), (ns("13:00", zone), ns("13:07", zone))]
-    assert spans(times, zone, window="1d", calendar="XHKG")[0] == [("2024-01-02", ns("09:30", zone), ns("16:00", zone), 2)]
+    assert [bar[1:3] for bar in bars] == [
+        (ns("11:57", zone), ns("12:00", zone)),
+        (ns("13:00", zone), ns("13:07", zone)),
+    ]
+    assert spans(times, zone, window="1d", calendar="XHKG")[0] == [
+        ("2024-01-02", ns("09:30", zone), ns("16:00", zone), 2)
+    ]
 
 
 def test_a_calendar_names_a_session_that_opens_the_evening_before():
@@ -62,7 +67,9 @@ def test_sessions_may_be_in_another_zone_than_the_feed():
     ],
 )
 def test_a_session_opens_when_the_wall_clock_first_reaches_its_time(zone, sessions, tick, opens, closes):
-    assert spans([tick], zone, window="1d", sessions=sessions, timezone=zone)[0] == [(tick[:10], ns(opens), ns(closes), 1)]
+    assert spans([tick], zone, window="1d", sessions=sessions, timezone=zone)[0] == [
+        (tick[:10], ns(opens), ns(closes), 1)
+    ]
 
 
 def test_zoneless_ticks_at_a_change_of_clocks_take_the_offset_before():

@@ -1,4 +1,4 @@
-"""Bars the slow, plain way: list every window, and ask each tick whether it is inside. Shares no code with the engine."""
+"""Bars the slow way, with none of the engine's code: list every window, and ask each tick whether it is inside."""
 
 from collections import defaultdict, namedtuple
 from datetime import UTC, datetime, time, timedelta
@@ -89,7 +89,10 @@ def _place(moment, sessions, settings, zone):
 
 
 def _windows(sessions, settings):
-    window, step = (pd.Timedelta(text.replace("d", "D")).value for text in (settings["window"], settings.get("step", settings["window"])))
+    window, step = (
+        pd.Timedelta(text.replace("d", "D")).value
+        for text in (settings["window"], settings.get("step", settings["window"]))
+    )
     if step == DAY:
         days = [[s for s in sessions if s.date == day] for day in sorted({s.date for s in sessions})]
         return [Window(day[0].date, day[0].open, day[-1].close, day) for day in days]
@@ -131,7 +134,8 @@ def _window_bars(placed, windows, settings):
                 before = [tick for tick, _, moment in today if tick.sym == sym and moment <= window.start]
                 at_start_counts = settings.get("closed") != "right"
                 if before and any(
-                    moment > window.start or (moment == window.start and (at_start_counts or sessions[0].open == moment))
+                    moment > window.start
+                    or (moment == window.start and (at_start_counts or sessions[0].open == moment))
                     for _, sessions, moment in today
                 ):
                     close = _summary(before)["close"]
@@ -158,4 +162,9 @@ def _summary(ticks):
     volume = sum(tick.size or 0 for tick in ticks)
     turnover = sum(tick.price * (tick.size or 0) for tick in ticks)
     ends = {"open": prices[0], "high": max(prices), "low": min(prices), "close": prices[-1]}
-    return ends | {"volume": volume, "vwap": turnover / volume if volume else None, "trades": len(ticks), "partial": False}
+    return ends | {
+        "volume": volume,
+        "vwap": turnover / volume if volume else None,
+        "trades": len(ticks),
+        "partial": False,
+    }

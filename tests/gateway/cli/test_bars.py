@@ -24,7 +24,9 @@ def run(monkeypatch, capsys, tmp_path):
     def command(*arguments, text=None):
         if text is not None:
             (tmp_path / "ticks.csv").write_text(text, encoding="utf-8")
-        monkeypatch.setattr(sys, "argv", ["tickgate", "bars", *["ticks.csv"] * (text is not None), *map(str, arguments)])
+        monkeypatch.setattr(
+            sys, "argv", ["tickgate", "bars", *["ticks.csv"] * (text is not None), *map(str, arguments)]
+        )
         with pytest.raises(SystemExit) as ended:
             main()
         command.output, errors = capsys.readouterr()
@@ -34,7 +36,10 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_each_batch_setting_is_a_flag():
-    assert {field.name for field in fields(BarSpec)} - set(inspect.signature(bars).parameters) == {"grace", "update_every"}
+    assert {field.name for field in fields(BarSpec)} - set(inspect.signature(bars).parameters) == {
+        "grace",
+        "update_every",
+    }
 
 
 def test_csv_on_stdout(run):
@@ -74,7 +79,15 @@ def test_files_hold_what_ohlc_gives(run, tmp_path):
     times = pa.array(range(0, 70_000 * 10**9, 10**9), pa.timestamp("ns"))
     ticks = pa.table({"at": times, "id": ["A"] * len(times), "bid": range(1, len(times) + 1), "n": [2] * len(times)})
     pq.write_table(ticks, tmp_path / "quotes.parquet")
-    settings = {"window": "2s", "step": "1s", "time": "at", "sym": "id", "price": "bid", "size": "n", "where": "bid > 1"}
+    settings = {
+        "window": "2s",
+        "step": "1s",
+        "time": "at",
+        "sym": "id",
+        "price": "bid",
+        "size": "n",
+        "where": "bid > 1",
+    }
     flags = [text for name, value in settings.items() for text in (f"--{name}", value)]
     for name in "out.parquet", "out.csv":
         assert run("quotes.parquet", *flags, "-o", name) == (0, [], "tickgate: 1 tick left out by `where`\n")
@@ -124,13 +137,27 @@ def test_a_refusal_is_one_line_and_loses_nothing(run, tmp_path, text, arguments,
         ("csv/shenzhen-trades.csv", [], 31_196, 70_117_507),
         ("starter-pack/hdb", [], 196_519, 9_639_450),
         ("torq/segmented-logs", [], 2_409, 106_423),
-        ("advanced-kdb/logs/schema2019.07.26", ["--table", "bid", "--columns", "time,sym,price,size,ex"], 2_334, 1_095_809),
-        ("torq/testoldlog.gz", ["--table", "trade", "--date", "2020-09-20", "--columns", "time,sym,price,size,a,b,c,d"], 400, 20_118),
+        (
+            "advanced-kdb/logs/schema2019.07.26",
+            ["--table", "bid", "--columns", "time,sym,price,size,ex"],
+            2_334,
+            1_095_809,
+        ),
+        (
+            "torq/testoldlog.gz",
+            ["--table", "trade", "--date", "2020-09-20", "--columns", "time,sym,price,size,a,b,c,d"],
+            400,
+            20_118,
+        ),
     ],
 )
 def test_real_sources(run, samples, source, flags, trades, volume):
     code, rows, _ = run(samples / source, "--window", "5m", *flags)
-    assert (code, sum(int(row["trades"]) for row in rows), sum(int(row["volume"]) for row in rows)) == (0, trades, volume)
+    assert (code, sum(int(row["trades"]) for row in rows), sum(int(row["volume"]) for row in rows)) == (
+        0,
+        trades,
+        volume,
+    )
 
 
 def test_a_log_and_its_hdb_give_the_same_bars(run, samples):
