@@ -15,12 +15,13 @@ from gateway.conform import is_number
 from gateway.errors import UsageError
 from gateway.kdb import kernels, types, values
 from gateway.kdb.columns import build_column
-from gateway.kdb.kernels import Bytes, Ints
+from gateway.kdb.kernels import Bytes, Cells, Ints
 from gateway.kdb.limits import MAX_COLUMNS, MAX_MESSAGE_BYTES
 from gateway.kdb.values import HEADER_BYTES, Dictionary, MalformedError, Symbol, Table, Vector
 from gateway.pieces import Piece, Unreadable, rows_as_json
 
 _MOST_MESSAGES, _MOST_CELLS, _MOST_RUNS = 2**18, 2**21, 256  # in one scan
+_LIST_HEADER_BYTES = 6
 _EXPAND_BYTES = 2**24
 _MOST_EXPANSION = 129  # two compressed bytes give at most 257
 
@@ -61,7 +62,7 @@ def scan(buffer: Bytes, *, framed: bool, most: int = sys.maxsize) -> Scanned:
     """Some or all of the whole messages at the start of `buffer`, which must not change while the events are in use."""
     width = len(kernels.MESSAGE_FIELDS)
     messages = allocate(min(len(buffer) // 16 + 1, _MOST_MESSAGES) * width, np.int32).reshape(-1, width)
-    cells = allocate(min(len(buffer) // 2, _MOST_CELLS) + MAX_COLUMNS, np.int32)
+    cells = allocate(min(len(buffer) // 2, _MOST_CELLS) + MAX_COLUMNS, np.int64)
     runs = np.empty((_MOST_RUNS, len(kernels.RUN_FIELDS)), np.int32)
     kinds = np.empty(8 * MAX_COLUMNS, np.int32)
     size_bytes, seen, run_count, stop = kernels.scan(buffer, framed, most, messages, runs, cells, kinds)
@@ -178,13 +179,13 @@ class _Run:
 
     buffer: Bytes
     messages: Ints
-    cells: Ints
+    cells: Cells
     kinds: Ints
     run: list[int]
 
     @property
     def table(self) -> str:
-        return self._text(kernels.START, kernels.END)
+        return self._text(self.run[kernels.TABLE_AT], self.run[kernels.TABLE_END])
 
     @property
     def num_rows(self) -> int:
@@ -198,7 +199,7 @@ class _Run:
             if len(messages) > 1:
                 return [piece for message in messages for piece in message.pieces(schema, tally)]
             return [Unreadable(str(error), self._first_message_hex(), self.num_rows)]
-        if names := self._text(kernels.NAMES_AT, kernels.NAMES_END).split("\0")[:-1]:
+        if names := self._text(self.run[kernels.NAMES_AT], self.run[kernels.END] - _LIST_HEADER_BYTES).split("\0")[:-1]:
             return [pa.RecordBatch.from_arrays(arrays, names)]
         if schema is None:
             raise UsageError(
@@ -212,7 +213,7 @@ class _Run:
         return [Unreadable(reason, content, 1) for content in rows_as_json(rows)]
 
     def _arrays(self, tally: Counter[str]) -> list[pa.Array]:
-        spans = np.empty((len(kernels.SPAN_FIELDS), self.num_rows), np.int32)
+        spans = allocate(len(kernels.SPAN_FIELDS) * self.num_rows, np.int32).reshape(-1, self.num_rows)
         kinds = self.kinds[self.run[kernels.KINDS] :][: self.run[kernels.COLUMNS]].tolist()
         first = self.run[kernels.FIRST]
         arrays = []
@@ -230,11 +231,11 @@ class _Run:
             yield replace(self, messages=message, run=run)
 
     def _first_message_hex(self) -> str:
-        cells = self.cells[self.messages[self.run[kernels.FIRST], kernels.CELLS] :][: self.run[kernels.COLUMNS]]
+        cells = self.cells[self.messages[self.run[kernels.FIRST], kernels.CELLS] :][: self.run[kernels.COLUMNS]] >> 8
         return self.buffer[cells[0] : kernels.skip(self.buffer, int(cells[-1]), len(self.buffer))].tobytes().hex()
 
     def _text(self, start: int, end: int) -> str:
-        return self.buffer[self.run[start] : self.run[end]].tobytes().decode(errors="backslashreplace")
+        return self.buffer[start:end].tobytes().decode(errors="backslashreplace")
 
 
 def _are_first_columns(arrays: list[pa.Array], schema: pa.Schema) -> bool:

@@ -20,6 +20,7 @@ from gateway.kdb.types import CHAR, DICTIONARY, DTYPES, FLOAT, INT, LIST, LONG, 
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int32]
+Cells = NDArray[np.int64]  # where a column is, times 256, plus its type byte: so gathering need not fetch that again
 
 # Why a walk stopped.
 DONE, INCOMPLETE, MALFORMED, COMPRESSED = 0, -1, -2, -3
@@ -28,9 +29,10 @@ DONE, INCOMPLETE, MALFORMED, COMPRESSED = 0, -1, -2, -3
 NESTED, MIXED = 32, 64
 STRING = NESTED + CHAR
 
-# The fields of a row of `messages`, of `runs` and of `spans`. A run with no COLUMNS is one message of another sort.
+# The fields of a row of `messages`, of `runs` and of `spans`. From START to END is what a run's messages all begin
+# with, up to their first column. A run with no COLUMNS is one message of another sort, from START to END.
 MESSAGE_FIELDS = ROWS, CELLS, NEXT = 0, 1, 2
-RUN_FIELDS = START, END, TABLE_AT, NAMES_AT, NAMES_END, COLUMNS, KINDS, FIRST, LAST, TOTAL_ROWS = range(10)
+RUN_FIELDS = START, END, TABLE_AT, TABLE_END, NAMES_AT, COLUMNS, KINDS, FIRST, LAST, TOTAL_ROWS, IS_OPEN = range(11)
 SPAN_FIELDS = OFFSET, COUNT, QTYPE = 0, 1, 2
 
 _WIDTHS = np.array([DTYPES[qtype].itemsize if qtype in DTYPES else 0 for qtype in range(TIME + 1)])
@@ -164,13 +166,14 @@ def skip(buffer: Bytes, at: int, end: int) -> int:
 
 @inlined
 def _same_bytes(buffer: Bytes, left: int, right: int, size: int) -> bool:
-    while size >= 8:
-        if _u64(buffer, left) != _u64(buffer, right):
-            return False
-        left, right, size = left + 8, right + 8, size - 8
-    while size > 0 and _u8(buffer, left) == _u8(buffer, right):
-        left, right, size = left + 1, right + 1, size - 1
-    return size == 0
+    if size < 8:
+        while size > 0 and _u8(buffer, left + size - 1) == _u8(buffer, right + size - 1):
+            size -= 1
+        return size == 0
+    at = 0
+    while at < size - 8 and _u64(buffer, left + at) == _u64(buffer, right + at):
+        at += 8
+    return at >= size - 8 and _u64(buffer, left + size - 8) == _u64(buffer, right + size - 8)
 
 
 @inlined
@@ -233,7 +236,7 @@ def _update_head(buffer: Bytes, at: int, end: int) -> int:
 
 @inlined
 def _column_names(buffer: Bytes, at: int, end: int) -> tuple[int, int, int]:
-    """For an update's data: where its names start, where its list of columns starts, and how many columns it has."""
+    """For an update's data: where its names start, where its first column starts, and how many columns it has."""
     names_at, named = at, -1
     if 0 <= at <= end - 9 and _u8(buffer, at) in (TABLE, DICTIONARY):
         at += 2 if _u8(buffer, at) == TABLE else 0
@@ -244,18 +247,20 @@ def _column_names(buffer: Bytes, at: int, end: int) -> tuple[int, int, int]:
     if not 0 <= at <= end - 6 or _u8(buffer, at) != LIST:
         return 0, 0, 0
     count = _u32(buffer, at + 2)
-    return names_at, at, count if count <= MAX_COLUMNS and named in (-1, count) else 0
+    return names_at, at + 6, count if count <= MAX_COLUMNS and named in (-1, count) else 0
 
 
 @inlined
-def _columns(buffer: Bytes, at: int, end: int, count: int, cells: Ints, kinds: Ints) -> tuple[int, int]:
+def _columns(
+    buffer: Bytes, at: int, end: int, count: int, cells: Cells, first_cell: int, kinds: Ints
+) -> tuple[int, int]:
     """Notes where each column is, and its kind. Gives the end and the row count, which is -1 for a row of atoms."""
     rows, repeated = -1, 0
     for column in range(count):
         if at + 2 > end:
             return INCOMPLETE, 0
-        cells[column] = at
         tag = _u8(buffer, at)
+        cells[np.uint64(first_cell + column)] = at << 8 | tag
         if tag > _ERROR:  # beside vectors, an atom stands for every row
             repeated += rows > 1
             if repeated > _MOST_REPEATED_ATOMS:
@@ -274,28 +279,42 @@ def _columns(buffer: Bytes, at: int, end: int, count: int, cells: Ints, kinds: I
                 at, kind = _skip_items(buffer, at + 6, end, tag, rows), tag
         if at < 0:
             return at, 0
-        kinds[column] = kind
+        kinds[np.uint64(column)] = kind
     return at, rows
 
 
 @inlined
-def _find_run(buffer: Bytes, runs: Ints, oldest: int, count: int, table_at: int, table_size: int) -> int:
-    """The latest run of this table, if it is still open."""
+def _run_that_begins_so(buffer: Bytes, at: int, end: int, runs: Ints, oldest: int, count: int) -> int:
+    """The open run, if any, whose messages have the same function, table and column names as the one at `at`."""
     for run in range(count - 1, oldest - 1, -1):
-        if _same_bytes(buffer, runs[run, TABLE_AT], table_at, table_size):
+        size = runs[run, END] - runs[run, START]
+        if runs[run, IS_OPEN] and at + size <= end and _same_bytes(buffer, runs[run, START], at, size):
             return run
     return -1
 
 
 @inlined
-def _fits(buffer: Bytes, run: Ints, names_at: int, names_end: int, count: int, kinds: Ints, new_kinds: int) -> bool:
-    if run[COLUMNS] != count or run[NAMES_END] - run[NAMES_AT] != names_end - names_at:
-        return False
+def _takes(kinds: Ints, first_kind: int, count: int) -> bool:
+    """Whether a run's kinds hold those of the latest message, which are at the start of `kinds`."""
     for column in range(count):
-        held, new = kinds[run[KINDS] + column], kinds[new_kinds + column]
+        held, new = kinds[np.uint64(first_kind + column)], kinds[np.uint64(column)]
         if held != new and not _holds(held, new):
             return False
-    return _same_bytes(buffer, run[NAMES_AT], names_at, names_end - names_at)
+    return True
+
+
+@kernel
+def _open_run(buffer: Bytes, at: int, end: int, runs: Ints, run: int) -> None:
+    """Notes where the parts of a new run's first message are, and closes its table's earlier run."""
+    table_at = _update_head(buffer, at, end)
+    data_at = _skip_symbol(buffer, table_at, end)
+    names_at, columns_at, count = _column_names(buffer, data_at, end)
+    runs[run, START], runs[run, END], runs[run, COLUMNS] = at, columns_at, count
+    runs[run, TABLE_AT], runs[run, TABLE_END], runs[run, NAMES_AT] = table_at, data_at - 1, names_at
+    for earlier in range(run):
+        if runs[earlier, IS_OPEN] and _same_bytes(buffer, runs[earlier, TABLE_AT], table_at, data_at - table_at):
+            runs[earlier, IS_OPEN] = False
+    runs[run, TOTAL_ROWS], runs[run, IS_OPEN] = 0, True
 
 
 @inlined
@@ -322,10 +341,11 @@ def whole_frames(buffer: Bytes, most: int) -> int:
 
 @kernel
 def scan(
-    buffer: Bytes, framed: bool, most: int, messages: Ints, runs: Ints, cells: Ints, kinds: Ints
+    buffer: Bytes, framed: bool, most: int, messages: Ints, runs: Ints, cells: Cells, kinds: Ints
 ) -> tuple[int, int, int, int]:
     """Reads up to `most` messages, with IPC headers if `framed`. Gives bytes, messages, runs and why it stopped."""
-    at = seen = kept = run_count = oldest_open = cell_count = kind_count = 0
+    at = seen = kept = run_count = oldest_open = cell_count = 0
+    kind_count = MAX_COLUMNS
     while seen < most and kept < len(messages) and run_count < len(runs):
         if cell_count + MAX_COLUMNS > len(cells) or kind_count + MAX_COLUMNS > len(kinds):
             break
@@ -335,14 +355,16 @@ def scan(
         if framed and _u8(buffer, at + 2) != 0:
             return at, seen, run_count, COMPRESSED
 
-        after = MALFORMED
-        data_at = names_at = names_end = count = rows = 0
-        table_at = _update_head(buffer, body, end)
-        if table_at >= 0:
-            data_at = _skip_symbol(buffer, table_at, end)
-            names_at, names_end, count = _column_names(buffer, data_at, end)
+        after, columns_at, count, rows = MALFORMED, 0, 0, 0
+        run = _run_that_begins_so(buffer, body, end, runs, oldest_open, run_count)
+        if run >= 0:
+            columns_at, count = body + runs[run, END] - runs[run, START], runs[run, COLUMNS]
+        else:
+            table_at = _update_head(buffer, body, end)
+            if table_at >= 0:
+                _, columns_at, count = _column_names(buffer, _skip_symbol(buffer, table_at, end), end)
         if count > 0:
-            after, rows = _columns(buffer, names_end + 6, end, count, cells[cell_count:], kinds[kind_count:])
+            after, rows = _columns(buffer, columns_at, end, count, cells, cell_count, kinds)
 
         if after < 0 or (framed and after != end):
             after = end if framed else skip(buffer, at, end)
@@ -350,18 +372,19 @@ def scan(
                 return at, seen, run_count, after
             if not framed and after == at + 6 and _u8(buffer, at) == LIST:  # zeros, as a power cut leaves
                 return at, seen, run_count, MALFORMED
-            runs[run_count, START], runs[run_count, END], runs[run_count, COLUMNS] = at, after, 0
+            runs[run_count, START], runs[run_count, END] = at, after
+            runs[run_count, COLUMNS], runs[run_count, IS_OPEN] = 0, False
             run_count += 1
             oldest_open = run_count  # nothing later may be grouped ahead of, say, an end of day
         elif rows != 0:
-            run = _find_run(buffer, runs, oldest_open, run_count, table_at, data_at - table_at)
-            if run >= 0 and _fits(buffer, runs[run], names_at, names_end, count, kinds, kind_count):
+            if run >= 0 and _takes(kinds, runs[run, KINDS], count):
                 messages[runs[run, LAST], NEXT] = kept
             else:
                 run = run_count
-                runs[run, TABLE_AT], runs[run, START], runs[run, END] = table_at, table_at, data_at - 1
-                runs[run, NAMES_AT], runs[run, NAMES_END], runs[run, COLUMNS] = names_at, names_end, count
-                runs[run, KINDS], runs[run, FIRST], runs[run, TOTAL_ROWS] = kind_count, kept, 0
+                _open_run(buffer, body, end, runs, run)
+                runs[run, KINDS], runs[run, FIRST] = kind_count, kept
+                for column in range(count):
+                    kinds[kind_count + column] = kinds[column]
                 run_count, kind_count = run_count + 1, kind_count + count
             runs[run, LAST] = kept
             runs[run, TOTAL_ROWS] += abs(rows)
@@ -384,8 +407,7 @@ def _put_atom(buffer: Bytes, spans: Ints, index: int, at: int, qtype: int, kind:
 
 
 @inlined
-def _put_item(buffer: Bytes, spans: Ints, index: int, at: int, kind: int) -> int:
-    tag = _u8(buffer, at)
+def _put_item(buffer: Bytes, spans: Ints, index: int, at: int, tag: int, kind: int) -> int:
     if kind == MIXED:
         return _put_span(spans, index, at, 1, LIST)
     if tag > _ERROR:
@@ -394,19 +416,19 @@ def _put_item(buffer: Bytes, spans: Ints, index: int, at: int, kind: int) -> int
 
 
 @kernel
-def find_spans(buffer: Bytes, messages: Ints, cells: Ints, message: int, column: int, kind: int, spans: Ints) -> int:
+def find_spans(buffer: Bytes, messages: Ints, cells: Cells, message: int, column: int, kind: int, spans: Ints) -> int:
     """Where a run keeps one column's values. A nested or mixed column gets one span a row. Gives the span count."""
     count = 0
     while message >= 0:
-        at, rows = cells[messages[message, CELLS] + column], messages[message, ROWS]
-        tag = _u8(buffer, at)
+        cell, rows = cells[messages[message, CELLS] + column], messages[message, ROWS]
+        at, tag = cell >> 8, cell & 255
         if rows < 0 or tag > _ERROR:
             for _ in range(abs(rows)):
-                count = _put_item(buffer, spans, count, at, kind)
+                count = _put_item(buffer, spans, count, at, tag, kind)
         elif tag == LIST:
             at += 6
             for _ in range(rows):
-                count = _put_item(buffer, spans, count, at, kind)
+                count = _put_item(buffer, spans, count, at, _u8(buffer, at), kind)
                 at = skip(buffer, at, len(buffer))
         elif kind == STRING:
             for row in range(rows):
