@@ -108,7 +108,8 @@ class BarMaker:
             if tick_date == date:
                 tally = engine.tally - before
 
-        bars, still_open = (part.filter(pc.field("date") == date) for part in self._closed_and_open(engine))
+        pa.default_memory_pool().release_unused()  # what reading left behind, before the bars are copied out
+        bars, still_open = (_of_date(part, date) for part in self._closed_and_open(engine))
         if lost and not self.spec.window:  # The missing ticks would shift the ends and numbers of these bars.
             bars = bars.set_column(bars.column_names.index("partial"), "partial", pa.repeat(True, len(bars)))
         return DateBars(date, bars, still_open, frozenset(missing), tally)
@@ -129,6 +130,11 @@ class BarMaker:
         for batch in self.history.read(date, self._columns, times and (self._time, *times)):
             count(0)  # only to hear of an interruption
             yield batch
+
+
+def _of_date(bars: pa.Table, date: dt.date) -> pa.Table:
+    wanted = pc.equal(bars["date"], date)
+    return bars if pc.all(wanted).as_py() else bars.filter(wanted)  # a filter copies even when it keeps every row
 
 
 def open_bar_table(lake: Lake, name: str, spec: BarSpec, timezone: str | None) -> BarTable:
