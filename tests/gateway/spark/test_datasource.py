@@ -103,7 +103,7 @@ def test_a_row_that_does_not_fit_fails_the_query_unless_told_otherwise(tmp_path)
         plant.end_of_day()
         plant.publish("trade", trades(3, 2))
         plant.publish("trade", trades(5, 2).set_column(3, "size", pa.array([6.5, 7.0])))
-    with pytest.raises(TickgateError, match="trade 2024-01-30, row 2: size is double.* DROPMALFORMED"):
+    with pytest.raises(TickgateError, match=r"trade 2024-01-30, row 2: size is double.* DROPMALFORMED"):
         read_here(tmp_path, columns=TRADE_COLUMNS)
     ticks = read_here(tmp_path, columns=TRADE_COLUMNS, mode="dropMalformed", timezone="UTC")
     assert ticks["size"].to_pylist() == [1, 2, 3, 4, 5, 7]

@@ -97,9 +97,9 @@ def test_the_command_takes_a_master_and_relative_paths(spark_url, hdb, local_lak
 
 @pytest.mark.spark
 def test_a_folder_that_executors_do_not_share_is_refused(spark, tmp_path):
-    with closing(SparkEngine(spark, 1, tmp_path / "only-on-the-driver")) as engine:
-        with pytest.raises(UsageError, match="do not see the driver's .* a folder that every host mounts"):
-            engine.check_executors()
+    refused = pytest.raises(UsageError, match=r"do not see the driver's .* a folder that every host mounts")
+    with closing(SparkEngine(spark, 1, tmp_path / "only-on-the-driver")) as engine, refused:
+        engine.check_executors()
 
 
 @pytest.mark.spark

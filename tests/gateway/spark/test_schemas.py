@@ -31,8 +31,14 @@ def test_from_the_feed_alone(feed):
     described = describe(feed=feed, tables={"trade": {"columns": ["time", "sym", "price", "size", "note"]}})
     assert described["streams"] == ["md-quote", "md-trade", "md-trade_1m"]
     assert types(described, "trade") == {
-        "time": "timestamp", "time_ns": "long", "sym": "string", "price": "double", "size": "long",
-        "note": "string", "date": "date", "_seq": "long",
+        "time": "timestamp",
+        "time_ns": "long",
+        "sym": "string",
+        "price": "double",
+        "size": "long",
+        "note": "string",
+        "date": "date",
+        "_seq": "long",
     }
     assert described["tables"]["trade_1m"]["key"] == ["date", "sym", "start_ns"]
     assert types(described, "trade_1m").items() >= {"volume": "long", "end_ns": "long", "final": "boolean"}.items()

@@ -1,0 +1,72 @@
+import datetime as dt
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from tests.support.aws import moto_server
+from tests.support.gateway import Gateway
+from tests.support.tickerplant import DATE, OPEN_NS, RunningTickerplant, trades
+
+BUNDLE = Path(__file__).parents[3] / "infra/databricks"
+BARS = {
+    "trade_1m": {"table": "trade", "window": "1m", "update_every": "10s"},
+    "trade_v": {"table": "trade", "volume": 2000},
+}
+ODDITIES = pa.record_batch(
+    {
+        "time": pa.array(OPEN_NS + np.arange(3), pa.duration("ns")),
+        "sym": pa.array(["é", "", "a b"]).dictionary_encode(),
+        "flag": [True, False, True],
+        "short": pa.array([32767, None, -32767], pa.int16()),
+        "long": [2**63 - 1, None, 2**53 + 1],
+        "real": pa.array([0.1, None, -np.inf], pa.float32()),
+        "float": [np.inf, 5e-324, 0.1 + 0.2],
+        "seen": pa.array([-1, None, 7_258_118_399_999_999_999], pa.timestamp("ns")),
+        "expiry": [dt.date(1800, 1, 1), None, dt.date(2290, 1, 1)],
+        "text": ['"_table":"trade"}\n', "", "\\\u2028"],
+        "raw": [b"\x00\xff", b"", b"a"],
+        "levels": [[1.5, None, np.inf], [], [2.0]],
+        "odd name.x": [1, 2, 3],
+    }
+)
+
+
+@pytest.fixture(scope="session")
+def bundle():
+    return BUNDLE
+
+
+@pytest.fixture
+def bundle_on_path(monkeypatch):
+    monkeypatch.syspath_prepend(BUNDLE / "src")
+
+
+@pytest.fixture(scope="package")
+def traded(tmp_path_factory):
+    """A gateway's lake and stream after three days, each begun in another format, with late ticks and repeats."""
+    folder = tmp_path_factory.mktemp("traded")
+    schemas = {"trade": trades(0, 0).schema, "odd.ities": ODDITIES.schema}
+    with moto_server() as aws, RunningTickerplant(folder / "logs", schemas) as plant:
+        stream = aws.create_stream(shards=2)
+        kinesis = {"stream": stream, "endpoint_url": aws.url, "region": "us-east-1"}
+        with Gateway(folder / "gateway", plant.address, kinesis=kinesis, bars=BARS) as gateway:
+            for day, record_format in enumerate(("json", "jsonl.gz", "jsonl")):
+                gateway.settings["kinesis"]["format"] = record_format
+                if day == 2:  # With its state lost, it sends the unsealed date again.
+                    shutil.rmtree(gateway.folder / "state")
+                gateway.start().wait_until_live()
+                plant.publish("odd.ities", ODDITIES)
+                plant.publish("trade", trades(10, 130), rows_per_message=10)
+                gateway.wait_for(lambda day=day: gateway.read("trade_1m").height >= 9 * day + 6, "closed bars")
+                plant.publish("trade", trades(0, 10))
+                plant.end_of_day()
+                gateway.wait_until_sealed(DATE + dt.timedelta(day))
+                if day == 1:
+                    plant.publish("trade", trades(20, 5))
+                    gateway.wait_for_rows(285)
+                gateway.stop()
+            yield SimpleNamespace(gateway=gateway, aws=aws, stream=stream, lake=gateway.folder / "lake")

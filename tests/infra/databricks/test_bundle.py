@@ -1,0 +1,39 @@
+"""The bundle, against the models that Databricks generates from its published schema."""
+
+import re
+
+import pytest
+import yaml
+from databricks.bundles.jobs import Job
+from databricks.bundles.pipelines import Pipeline
+
+MODELS = {"jobs": Job, "pipelines": Pipeline}
+
+
+@pytest.fixture(scope="module")
+def text(bundle):
+    return (bundle / "databricks.yml").read_text()
+
+
+def resources(text):
+    for target in yaml.safe_load(text)["targets"].values():
+        for kind, named in target["resources"].items():
+            yield from (MODELS[kind].from_dict(fields) for fields in named.values())
+
+
+def test_the_resources_are_valid_and_their_files_exist(text, bundle):
+    pipeline, job = resources(text)
+    for path in (pipeline.libraries[0].file.path, pipeline.root_path, job.tasks[0].spark_python_task.python_file):
+        assert (bundle / path).exists()
+    assert job.tasks[0].environment_key == job.environments[0].environment_key
+
+
+def test_a_misspelt_field_would_be_caught(text):
+    with pytest.raises(ValueError, match="file_arival"):
+        list(resources(text.replace("file_arrival", "file_arival")))
+
+
+def test_variables_and_settings_are_both_declared_and_used(text, bundle):
+    assert set(re.findall(r"\$\{var\.(\w+)\}", text)) == set(yaml.safe_load(text)["variables"])
+    asked_for = re.findall(r'conf\.get\("(.*?)"\)', (bundle / "src/kinesis_pipeline.py").read_text())
+    assert set(asked_for) == set(next(resources(text)).configuration)
