@@ -53,7 +53,7 @@ class DateResult:
 
     def __str__(self) -> str:
         where = f"{self.table} {self.date}" if self.date else self.table
-        return f"{where}: {self.outcome}: {self.reason or f'{self.rows:,} rows'}"
+        return f"{where}: {self.outcome}: {self.reason or counted(self.rows, 'row')}"
 
 
 @dataclass
@@ -88,3 +88,7 @@ class Report:
 
     def note(self, *notes: str) -> None:
         self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

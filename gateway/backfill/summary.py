@@ -1,7 +1,7 @@
 """The closing summary of a run."""
 
 from aggregations.report import describe
-from gateway.backfill.results import Outcome, Report, TableTotals
+from gateway.backfill.results import Outcome, Report, TableTotals, counted
 
 _DONE = {Outcome.SAME: "already there", Outcome.READ: "read for bars only", Outcome.PRESENT: "there, not compared"}
 _PLANNED = _DONE | {Outcome.WRITTEN: "to write", Outcome.REPLACED: "to replace"}
@@ -28,15 +28,11 @@ def _lines(report: Report, words: dict[Outcome, str]) -> list[str]:
 
 def _table_lines(name: str, totals: TableTotals, words: dict[Outcome, str]) -> list[str]:
     dates = {outcome: count for outcome in Outcome if (count := totals.dates[outcome]) and outcome != Outcome.EMPTY}
-    outcomes = ", ".join(f"{_counted(count, 'date')} {words.get(outcome, outcome)}" for outcome, count in dates.items())
-    lines = [f"{name}: {_counted(totals.rows, 'row')}" + (f"; {outcomes}" if outcomes else "")]
+    outcomes = ", ".join(f"{counted(count, 'date')} {words.get(outcome, outcome)}" for outcome, count in dates.items())
+    lines = [f"{name}: {counted(totals.rows, 'row')}" + (f"; {outcomes}" if outcomes else "")]
     lines += [f"  {phrase}" for phrase in describe(totals.tally)]
     reasons = totals.rejected.most_common()
     lines += [f"  {count:,} rejected: {reason}" for reason, count in reasons[:_MOST_REASONS]]
     if others := sum(count for _, count in reasons[_MOST_REASONS:]):
         lines.append(f"  {others:,} rejected for other reasons")
     return lines
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
