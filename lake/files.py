@@ -45,11 +45,11 @@ class DatedFiles:
         return self._store.child(table).locate(self._name(date))
 
     def exists(self, table: str, date: dt.date) -> bool:
-        return self._store.child(table).size_bytes(self._name(date)) is not None
+        return self._folder(table).size_bytes(self._name(date)) is not None
 
     def write(self, table: str, date: dt.date, batches: Iterable[pa.RecordBatch], replace: bool = False) -> FileResult:
         """Takes stamped ticks or bars. A file that holds other bytes is left alone, unless `replace`."""
-        folder, name = self._store.child(table), self._name(date)
+        folder, name = self._folder(table), self._name(date)
         with tempfile.TemporaryDirectory(prefix="tickgate-") as scratch:
             # A file names its columns before its first row, but a day may add one at its end: so two passes.
             spool = Store.at(scratch)
@@ -70,6 +70,12 @@ class DatedFiles:
             with folder.create(name) as sink:
                 render(sink)
         return FileResult("written", spooled.rows)
+
+    def _folder(self, table: str) -> Store:
+        for folder in (self._store, own := self._store.child(table)):
+            if folder.is_delta_table():
+                raise LakeError(f"{folder.uri} is a Delta table, whose vacuum would delete files: use another folder")
+        return own
 
     def _name(self, date: dt.date) -> str:
         return f"{date.isoformat()}.{self._format}"

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class DataFile:
 
     def is_at(self, *stages: Stage) -> bool:
         return self.path.rpartition("/")[2].startswith(stages)
+
+
+def is_ours(path: str) -> bool:
+    """Whether `write_files` could have named this file."""
+    return bool(re.fullmatch(rf"{DATE}=[\d-]+/({'|'.join(Stage)})-[0-9a-f]{{32}}\.parquet", path))
 
 
 def write_files(

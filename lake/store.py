@@ -35,7 +35,7 @@ class Store:
         if uri.startswith("file://"):
             uri = unquote(urlsplit(uri).path)
         if "://" not in uri:
-            return cls(str(Path(uri).expanduser().resolve()))
+            return cls(str(_local_path(uri)))
         options = RETRY_OPTIONS | {key.lower(): value for key, value in (storage_options or {}).items()}
         endpoints = [value for key, value in options.items() if "endpoint" in key]
         if any(url.startswith("http://") for url in endpoints or [os.environ.get("AWS_ENDPOINT_URL", "")]):
@@ -61,6 +61,18 @@ class Store:
             return sorted(path.name for path in root.iterdir() if path.is_dir()) if root.exists() else []
         entries = _bucket(self).get_file_info_selector(FileSelector(""))
         return sorted(entry.base_name for entry in entries if entry.type == FileType.Directory)
+
+    def files(self) -> Iterator[str]:
+        """Every file below the folder, but for hidden ones and markers such as `_SUCCESS`."""
+        if self.is_local:
+            paths = (path.relative_to(self.uri).as_posix() for path in Path(self.uri).rglob("*") if path.is_file())
+        else:
+            entries = _bucket(self).get_file_info_selector(FileSelector("", allow_not_found=True, recursive=True))
+            paths = (entry.path for entry in entries if entry.type == FileType.File)
+        return (path for path in paths if not any(part.startswith((".", "_")) for part in path.split("/")))
+
+    def is_delta_table(self) -> bool:
+        return "_delta_log" in self.folders()
 
     def size_bytes(self, path: str) -> int | None:
         """None if there is no such file."""
@@ -111,6 +123,17 @@ class Store:
                 with suppress(FileNotFoundError):
                     if draft.stat().st_mtime < older_than_s:
                         draft.unlink()
+
+
+def _local_path(text: str) -> Path:
+    """`s3:/bucket` and `dbfs:/mnt` must not become local folders. A settings file puts its own folder before them."""
+    path = Path(text).expanduser().resolve()
+    for folder in (path, *path.parents):
+        if (scheme := re.match(r"(s3a?|gs|az|abfss?|dbfs|file|https?):", folder.name, re.I)) and not folder.exists():
+            raise LakeError(
+                f"{text} is no folder, and no URI starts {scheme[0]}/ with one slash: write s3://bucket/path"
+            )
+    return path
 
 
 def make_folder(folder: Path) -> None:

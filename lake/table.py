@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from lake.columns import require_same_types, to_stored, widen
 from lake.compaction import rewrite
 from lake.errors import LakeError
 from lake.log import Change, Log
-from lake.parquet import DataFile, Stage, discard
+from lake.parquet import DataFile, Stage, discard, is_ours
 from lake.store import Store
 
 Result = TypeVar("Result")
@@ -44,8 +45,9 @@ class Table:
         self._vacuum_due_s = 0.0
 
     def check(self) -> None:
-        """Raises LakeError if a table is there already and was made for something else. Writes nothing."""
-        self._transact(lambda: None)
+        """Raises LakeError if its folder holds a table made for something else, or other files. Writes nothing."""
+        if self.schema() is None:
+            self._check_vacant()
 
     def schema(self) -> pa.Schema | None:
         """The columns with their nanoseconds joined, or None if there is no table yet."""
@@ -112,9 +114,22 @@ class Table:
                 "give that one, or use another lake"
             )
 
+    def _check_vacant(self) -> None:
+        """Vacuum deletes whatever lies in a table's folder and is not in its log."""
+        lake = replace(self._store, uri=self.uri.rpartition("/")[0])
+        if lake.is_delta_table():
+            raise LakeError(f"{lake.uri} is a Delta table, and no lake: give the folder that holds the tables")
+        other = next((path for path in self._store.files() if not is_ours(path)), None)
+        if other and not self._store.is_delta_table():  # another writer may have just made it
+            raise LakeError(
+                f"{self.uri} holds other files, such as {other}, which a Delta table there would in time delete: "
+                "use another lake"
+            )
+
     def _admit(self, schema: pa.Schema) -> None:
         """Creates the table or adds columns, so that files written with `schema` can be committed."""
         if self._log.schema is None:
+            self._check_vacant()
             self._log.create(schema, self._properties())
             self._check(self._log.properties)
         known = self._log.schema

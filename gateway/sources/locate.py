@@ -11,12 +11,13 @@ from gateway.sources.blocks import BlockSource
 from gateway.sources.joined import JoinedSource
 from gateway.sources.options import SourceOptions
 from gateway.sources.source import Source
-from gateway.sources.storage import Location, list_files, unreadable
+from gateway.sources.storage import Location, unreadable
 from gateway.sources.text_types import TextTypes
 from lake.store import Store
 
 _DATA_FILE = re.compile(r"\.(parquet|pq|(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
 _EXPORTED_FILE = re.compile(r"([A-Za-z]\w*)/(date=[^/]+/[^/]+|\d{4}-\d\d-\d\d\.\w+)")
+_BAR_COLUMNS = {"start_ns", "end_ns", "open", "close", "partial"}
 _KDB_MAGIC = (b"\xff\x01", b"kxzipp")
 _GZIP_MAGIC = b"\x1f\x8b"
 _DELTA_LOG = "_delta_log"
@@ -39,6 +40,16 @@ def open_sources(locations: Iterable[str | os.PathLike[str]], options: SourceOpt
 
 def without_password(location: str) -> str:
     return re.sub(r"^(\w+://).*@", r"\1", location, flags=re.DOTALL)
+
+
+def _why_no_file(name: str) -> str:
+    if os.path.exists(name) or name == "-":
+        return f"{name} is a pipe or device; save it to a file first"
+    if handle := re.fullmatch(r"`?:?([\w.-]*):(\d+)(:.*)?", name):  # As q writes it, perhaps with a password.
+        return f"name a running kdb+ process as kdb://{handle[1] or 'localhost'}:{handle[2]}/TABLE"
+    if os.path.exists(path := name.lstrip("`:")):
+        return f"{name} does not exist; write it as {path}, without q's colon"
+    return f"{name} does not exist"
 
 
 class _Finder:
@@ -92,8 +103,7 @@ class _Finder:
     def _add_local(self, name: str, store: Store) -> None:
         path = Path(store.uri)
         if not (path.is_dir() or path.is_file()):
-            problem = "is a pipe or device; save it to a file first" if os.path.exists(name) else "does not exist"
-            raise UsageError(f"{name} {problem}")
+            raise UsageError(_why_no_file(name))
         if path.is_file():
             with path.open("rb") as file:
                 magic = file.read(8)
@@ -152,7 +162,7 @@ class _Finder:
         return True
 
     def _add_files(self, store: Store) -> bool:
-        paths = [path for path in list_files(store) if _DATA_FILE.search(path)]
+        paths = sorted(filter(_DATA_FILE.search, store.files()))
         widest: dict[str, tuple[set[str], str]] = {}
         for path in paths:
             exported = _EXPORTED_FILE.fullmatch(path)
@@ -162,6 +172,9 @@ class _Finder:
             if (date and not self._options.wants(date)) or not self._is_new(store.locate(path)):
                 continue
             names = {name.lower() for name in self._add_file(location, table)}
+            if exported and names >= _BAR_COLUMNS and table not in self._options.tables:
+                self._parts.pop()  # As in a lake, bars are derived, and no ticks.
+                continue
             known, known_path = widest.get(table, (names, path))
             if not (names <= known or known <= names):  # Such as trades and quotes.
                 raise UsageError(

@@ -5,11 +5,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import pyarrow as pa
-from pyarrow.fs import FileSelector, FileType
 
 from gateway.errors import TickgateError
 from lake.store import Store
@@ -78,19 +77,6 @@ class Location:
     @property
     def _compression(self) -> str | None:
         return _COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
-
-
-def list_files(store: Store) -> list[str]:
-    """Every file below a folder, in name order, but for hidden ones and markers such as `_SUCCESS`."""
-    if store.is_local:
-        paths = [path.relative_to(store.uri).as_posix() for path in Path(store.uri).rglob("*") if path.is_file()]
-    else:
-        from deltalake.fs import DeltaStorageHandler
-
-        everything = FileSelector("", allow_not_found=True, recursive=True)
-        entries = DeltaStorageHandler(store.uri, dict(store.options)).get_file_info_selector(everything)
-        paths = [entry.path for entry in entries if entry.type == FileType.File]
-    return sorted(path for path in paths if not any(part.startswith((".", "_")) for part in path.split("/")))
 
 
 def unreadable(name: str, error: Exception) -> TickgateError:
