@@ -4,6 +4,7 @@ import datetime as dt
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -45,6 +46,7 @@ class LogSource(Source):
             self._logs.setdefault(date, []).append(path)
         self._wanted_dates = sorted(filter(options.wants, self._logs))
         self._tables: list[str] | None = None
+        self._names_fit = False
         self._rows: dict[Path, Counter[str]] = {}
         """By table, for each log that was read to its end and has no torn tail or stray message to report."""
 
@@ -55,7 +57,11 @@ class LogSource(Source):
 
     def dates(self, table: str) -> list[dt.date]:
         self.tables()
-        return [date for date in self._wanted_dates if self._holding(table, date)]
+        dates = [date for date in self._wanted_dates if self._holding(table, date)]
+        if dates and self._options.columns and not self._names_fit and table == self._table_of_columns():
+            self._check_column_count(table, dates[-1])
+            self._names_fit = True
+        return dates
 
     def estimate_rows(self, table: str, date: dt.date) -> int:
         return sum(
@@ -75,6 +81,22 @@ class LogSource(Source):
 
     def _holding(self, table: str, date: dt.date) -> list[Path]:
         return [path for path in self._logs.get(date, []) if path not in self._rows or self._rows[path][table]]
+
+    def _check_column_count(self, table: str, newest: dt.date) -> None:
+        """Older messages may lack a column. If the newest date's all do, a spare name may have shifted the others."""
+        names, widest = self._options.columns, 0
+        with suppress(LogError):  # Reading meets it again, and only that date fails.
+            for path in reversed(self._holding(table, newest)):
+                for piece in read_log(path, table, schemas.untyped(names), Counter()):
+                    if isinstance(piece, pa.RecordBatch):
+                        widest = max(widest, piece.num_columns)
+                    if widest == len(names):
+                        return
+            if widest:
+                hint = "; a log has no date column" if "date" in names else ""
+                raise UsageError(
+                    f"--columns has {len(names)} names, but {table} has {widest} columns in the log of {newest}{hint}"
+                )
 
     def _find_tables(self) -> list[str]:
         """Only parsing tells what a log holds, so stop as soon as the tables asked for have turned up."""
@@ -126,9 +148,13 @@ def _checked(pieces: Iterator[Piece], schema: pa.Schema, where: str) -> Iterator
         yield piece
     if misfit is not None and not fitted:
         raise UsageError(
-            f"{where} has {misfit.type} where the names {','.join(schema.names)} put {misfit.name}; "
+            f"{where} has {_shown(misfit.type)} where the names {','.join(schema.names)} put {misfit.name}; "
             "give --columns in the log's order, or the tickerplant's sym.q as --schema"
         )
+
+
+def _shown(kind: pa.DataType) -> str:
+    return "symbols" if pa.types.is_dictionary(kind) else "times" if pa.types.is_temporal(kind) else str(kind)
 
 
 def _fits(found: pa.Field, schema: pa.Schema) -> bool:

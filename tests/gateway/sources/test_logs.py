@@ -80,7 +80,9 @@ def test_an_hdb_whose_columns_are_in_another_order_is_refused(tmp_path):
     [
         ("sym2024.01.02", {}, "give --schema"),
         ("sym2024.01.02", {"columns": "time,sym"}, "Check --columns"),
-        ("sym2024.01.02", {"columns": "date," + COLUMNS}, "where the names date,time,sym,price,size put time"),
+        ("sym2024.01.02", {"columns": "date," + COLUMNS}, "trade has 4 columns .*; a log has no date column"),
+        ("sym2024.01.02", {"columns": "time,sym,side,price,size"}, "5 names, but trade has 4 columns"),
+        ("sym2024.01.02", {"columns": "sym,time,price,size"}, "has times where the names sym,time,price,size put sym"),
         ("sym2024.01.02", {"schema": "nowhere.q"}, "is missing"),
         ("sym2024.01.02", {"table": "quote"}, "has no table 'quote'; it has: trade"),
         ("sym2024.01.02", {"columns": COLUMNS, "date": "2024-01-05"}, "no trade on the dates asked for"),
@@ -90,6 +92,14 @@ def test_an_hdb_whose_columns_are_in_another_order_is_refused(tmp_path):
 def test_what_is_missing_is_asked_for(tmp_path, name, options, message):
     with pytest.raises(UsageError, match=message):
         read(write_log(tmp_path / name, update(1)), **options)
+
+
+def test_older_messages_may_lack_the_last_named_column(tmp_path):
+    columns = [Vector(16, [1]), Vector(11, ["A"]), Vector(9, [1.5]), Vector(7, [3]), Vector(11, ["N"])]
+    write_log(tmp_path / "sym2024.01.02", update(1))
+    write_log(tmp_path / "sym2024.01.03", update(2), encode([Symbol("upd"), Symbol("trade"), columns]))
+    ticks = read(tmp_path, columns=COLUMNS + ",ex")
+    assert ticks.select(["size", "ex"]).to_pydict() == {"size": [1, 2, 3], "ex": [None, None, "N"]}
 
 
 def test_a_torn_tail_gives_its_whole_messages_and_a_note(tmp_path):
