@@ -4,6 +4,7 @@ Each symbol belongs to a *bucket*, and one engine makes a bucket's bars. The tic
 ticks of one bucket and day as a single binary value, which Spark shuffles and sorts many times faster than their rows.
 """
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,8 +15,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyspark import TaskContext
-from pyspark.sql import DataFrame, functions
+from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from aggregations.durations import DAY_NS
@@ -28,10 +30,10 @@ from aggregations.ticks import tick_reader
 
 __all__ = ["ohlc"]
 
-BUCKETS = 256
+BUCKETS = 256  # as many as a byte can number, which NumPy sorts by radix
 _PACKED_ROWS = 2**20  # a task splits this many ticks into parcels at a time
 _OUTPUT_ROWS = 2**16
-_BUCKET, _ORDER = "_bucket", "_order"
+_ORDER = "_order"
 _PARCELS = "bucket long, day long, serial long, ticks binary"
 _PACEMAKER = "\0pacemaker"  # no q symbol holds a zero byte
 
@@ -50,12 +52,17 @@ def ohlc(
     if not isinstance(ticks, DataFrame) or ticks.isStreaming:
         raise BarError("ticks must be a Spark DataFrame that is not streaming; for other frames use aggregations.ohlc")
     names: dict[str, Any] = {role: spec.column(role, ticks.columns) for role in USUAL_NAMES}
-    spec, spark_timezone = replace(spec, **names), str(ticks.sparkSession.conf.get("spark.sql.session.timeZone"))
-    columns = _needed_columns(spec, dict(ticks.dtypes))
-    job = _Job(spec, timezone, spark_timezone, [*columns, _BUCKET])
-    bucket = functions.pmod(functions.hash(_quoted(names["sym"])), BUCKETS).cast("short")
+    spec, types = replace(spec, **names), dict(ticks.dtypes)
+    columns = {name: name for name in _needed_columns(spec, types)}
+    time_type = None
+    if types[time := names["time"]].startswith("timestamp"):
+        zone = None if types[time] == "timestamp_ntz" else ticks.sparkSession.conf.get("spark.sql.session.timeZone")
+        has_twin = types.get(f"{time}_ns") == "bigint"
+        time_type = pa.timestamp("ns" if has_twin else "us", zone)
+        columns[time] += "_ns" * has_twin  # in its place, since Spark's handing over of columns is most of the cost
+    job = _Job(spec, timezone, list(columns), time_type)
     # They travel under numbers, because `mapInArrow` cannot take a name with a dot.
-    needed = ticks.select(*map(_quoted, columns), bucket).toDF(*(f"c{place}" for place in range(len(job.columns))))
+    needed = ticks.select(*map(_quoted, columns.values())).toDF(*(f"c{place}" for place in range(len(columns))))
     bar_schema = job.bar_schema(to_arrow_schema(needed.schema, timezone="UTC"))
     parcels = needed.mapInArrow(job.pack, _PARCELS)
     in_order = parcels.repartition("bucket").sortWithinPartitions("bucket", "day", "serial")
@@ -68,8 +75,9 @@ class _Job:
 
     spec: BarSpec
     timezone: str | None
-    spark_timezone: str
     columns: list[str]
+    time_type: pa.DataType | None
+    """None for a time of day, or a date."""
 
     def bar_schema(self, tick_schema: pa.Schema) -> pa.Schema:
         """Also tries the settings on these columns, so that a mistake is raised before any job starts."""
@@ -89,12 +97,15 @@ class _Job:
             if not ticks.num_rows:
                 continue
             ticks = ticks.combine_chunks().to_batches()[0]
+            ticks = ticks.set_column(self._sym_place, self.spec.sym, ticks[self._sym_place].cast(pa.string()))
+            buckets = _buckets_of(ticks[self._sym_place])
             if self.spec.fill == "previous":
-                ticks = self._with_pacemakers(ticks)
-            parcels = list(self._parcels(ticks))
-            buckets, days, contents = zip(*parcels, strict=True)
-            serial = np.full(len(parcels), next(serials))
-            yield pa.record_batch([buckets, days, serial, contents], ["bucket", "day", "serial", "ticks"])
+                copies = self._pacemakers(ticks)
+                ticks = pa.concat_batches([ticks, copies])
+                buckets = np.append(buckets, np.resize(np.arange(BUCKETS, dtype=np.uint8), len(copies)))
+            bucket, day, contents = zip(*self._parcels(ticks, buckets), strict=True)
+            serial = np.full(len(contents), next(serials))
+            yield pa.record_batch([bucket, day, serial, contents], ["bucket", "day", "serial", "ticks"])
 
     def make_bars(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """The reduce step. It holds one bucket's bars, and its ticks of one day."""
@@ -113,14 +124,8 @@ class _Job:
 
     def _exact(self, ticks: pa.Table) -> pa.Table:
         """Under their own names, with the time's nanoseconds, and in the zone that Spark shows it in."""
-        ticks, name = ticks.rename_columns(self.columns), str(self.spec.time)
-        kind = ticks.schema.field(name).type
-        if not pa.types.is_timestamp(kind):
-            return ticks
-        twin = ticks.schema.get_field_index(f"{name}_ns")
-        has_twin = twin >= 0 and ticks.field(twin).type == pa.int64()
-        exact = pa.timestamp("ns" if has_twin else kind.unit, kind.tz and self.spark_timezone)
-        return ticks.set_column(ticks.schema.get_field_index(name), name, ticks[twin if has_twin else name].cast(exact))
+        ticks = ticks.rename_columns(self.columns)
+        return ticks if self.time_type is None else ticks.set_column(0, self.spec.time, ticks[0].cast(self.time_type))
 
     def _matching(self, ticks: pa.Table) -> pa.Table:
         """`where` is applied before the shuffle, which then has less to move."""
@@ -130,7 +135,7 @@ class _Job:
 
         return ticks.filter(matching_rows(self.spec.where, ticks))
 
-    def _parcels(self, ticks: pa.RecordBatch) -> Iterator[tuple[int, int, bytes]]:
+    def _parcels(self, ticks: pa.RecordBatch, buckets: NDArray[np.uint8]) -> Iterator[tuple[int, int, bytes]]:
         spec, names = replace(self.spec, where=None), ticks.schema.names
         dates = [name for name in names if name.lower() == "date"]
         if "_seq" in names:
@@ -139,7 +144,6 @@ class _Job:
         else:
             times, unit_ns = tick_reader(spec, ticks.schema, self.timezone).times(ticks)
             order, days = pa.array(times), times // (DAY_NS // unit_ns)
-        buckets = ticks[_BUCKET].to_numpy()
         rows = np.argsort(buckets, kind="stable") if days.min() == days.max() else np.lexsort((days, buckets))
         buckets, days = buckets[rows], days[rows]
         kept = spec.needed_columns(names) + ([] if pa.types.is_timestamp(ticks[spec.time].type) else dates)
@@ -148,16 +152,14 @@ class _Job:
         for start, end in pairwise([0, *starts.tolist(), len(ticks)]):
             yield int(buckets[start]), int(days[start]), _packed(ticks[start:end])
 
-    def _with_pacemakers(self, ticks: pa.RecordBatch) -> pa.RecordBatch:
+    def _pacemakers(self, ticks: pa.RecordBatch) -> pa.RecordBatch:
         """Flat bars run to the whole table's last tick of a date, so every bucket gets a nameless copy of those."""
-        sym = ticks.schema.get_field_index(self.spec.sym)
-        ticks = ticks.set_column(sym, self.spec.sym, ticks[sym].cast(pa.string()))
-        last = self._last_rows_of_dates(ticks)
-        copies = ticks.take(np.repeat(last, BUCKETS))
-        copies = copies.set_column(sym, self.spec.sym, pa.repeat(_PACEMAKER, len(copies)))
-        every_bucket = pa.array(np.tile(np.arange(BUCKETS, dtype=np.int16), len(last)))
-        copies = copies.set_column(ticks.schema.get_field_index(_BUCKET), ticks.field(_BUCKET), every_bucket)
-        return pa.concat_batches([ticks, copies])
+        copies = ticks.take(np.repeat(self._last_rows_of_dates(ticks), BUCKETS))
+        return copies.set_column(self._sym_place, self.spec.sym, pa.repeat(_PACEMAKER, len(copies)))
+
+    @property
+    def _sym_place(self) -> int:
+        return self.columns.index(str(self.spec.sym))
 
     def _last_rows_of_dates(self, ticks: pa.RecordBatch) -> Ints:
         """The engine knows which ticks count, and for which date: with row numbers as prices, its closes name them."""
@@ -176,13 +178,19 @@ class _Job:
 
 
 def _needed_columns(spec: BarSpec, types: dict[str, str]) -> list[str]:
-    """The spec's own, and those that give the ticks their nanoseconds, date and order."""
-    names, is_timestamp = spec.needed_columns(list(types)), types[str(spec.time)].startswith("timestamp")
-    if is_timestamp and types.get(f"{spec.time}_ns") == "bigint":
-        names.append(f"{spec.time}_ns")
-    if "_seq" in types or not is_timestamp:
+    """The spec's own, the time first, and those that give the ticks their date and order."""
+    names = spec.needed_columns(list(types))
+    if "_seq" in types or not types[names[0]].startswith("timestamp"):
         names += [name for name in types if name == "_seq" or name.lower() == "date"]
-    return list(dict.fromkeys(names))
+    return names
+
+
+def _buckets_of(symbols: pa.StringArray) -> NDArray[np.uint8]:
+    """By a hash that is the same on every executor, as Python's own is not."""
+    encoded = pc.dictionary_encode(symbols.fill_null("").view(pa.binary()))
+    of_symbol = np.fromiter(map(zlib.crc32, encoded.dictionary.to_pylist()), np.int64) % BUCKETS
+    buckets: NDArray[np.uint8] = of_symbol.astype(np.uint8)[encoded.indices.to_numpy()]
+    return buckets
 
 
 def _quoted(name: str) -> str:

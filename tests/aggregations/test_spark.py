@@ -115,3 +115,11 @@ def test_no_ticks_give_no_bars(spark, ohlc, ticks):
 def test_mistakes_are_raised_before_any_job(spark, ohlc, ticks, settings, message):
     with pytest.raises(BarError, match=message):
         ohlc(spark.createDataFrame(ticks[:1]), **settings)
+
+
+def test_times_of_day_are_joined_to_their_date(spark, ohlc):
+    frame = spark.sql(
+        "select date'2024-03-01' date, interval '09:30:05' hour to second time, 'A' sym, 1D price, 2 size"
+    )
+    (bar,) = ohlc(frame, window="1m", timezone=ZONE).collect()
+    assert bar.start_ns == ns("2024-03-01 09:30", ZONE)
