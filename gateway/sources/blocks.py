@@ -18,7 +18,7 @@ from gateway.pieces import Piece
 from gateway.sources.ahead import map_ahead
 from gateway.sources.dating import Dating, Days, split_by_date
 from gateway.sources.options import SourceOptions
-from gateway.sources.roles import SEQ, Roles
+from gateway.sources.roles import SEQ, Roles, are_stored_bars
 from gateway.sources.source import Columns, Source, select
 from gateway.sources.storage import unreadable
 from gateway.sources.times import BadValue
@@ -141,11 +141,11 @@ class BlockSource(Source):
         roles, names = self._roles, self.names()
         # One column at least, to count the rows by.
         needed = {*columns, roles.time or names[0], roles.date or names[0], SEQ} if names else set()
-        return needed | {name + SUFFIX for name in needed if SEQ in names}
+        return needed | {name + SUFFIX for name in needed if SEQ in names or are_stored_bars(names)}
 
     def _loader(self) -> Callable[[Block], tuple[Block, pa.RecordBatch, Days, Counter[str]]]:
         roles, options = self._roles, self._options
-        dating = Dating(roles, options.timezone, self._folder_date, options.date)
+        dating = Dating(roles, options.timezone, self._folder_date, options.date, are_stored_bars(self.names()))
         if options.symbol is not None and roles.sym:
             raise UsageError(f"{self.name} has the symbol column {roles.sym}; --symbol is for a file that has none")
         if not (roles.time or roles.date or self._folder_date or options.date) and self.names():

@@ -32,10 +32,11 @@ class Dating:
     """The date in the file's path, which then holds for all its rows."""
     given_date: dt.date | None
     """--date, for rows that have no other."""
+    holds_bars: bool
 
     def apply(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, Days]:
         names = batch.schema.names
-        if SEQ in names and (self.folder_date or "date" in names):
+        if self.holds_bars or self._is_export(batch.schema):
             return self._apply_to_export(batch)
         date_column = batch[self.roles.date] if self.roles.date in names else None
         times = to_times(batch[self.roles.time]) if self.roles.time in names else None
@@ -54,6 +55,13 @@ class Dating:
         # A column named `date` has just become the date that every table has.
         return batch.drop_columns([name for name in names if name == self.roles.date and name.lower() == "date"]), days
 
+    def _is_export(self, schema: pa.Schema) -> bool:
+        """A file that has `_seq` but no nanoseconds, such as the result of a query on a lake, is like any other."""
+        names, time = schema.names, self.roles.time
+        lacks_twin = time in names and f"{time}{SUFFIX}" not in names
+        is_unread = lacks_twin and schema.field(time).type in (pa.binary(), pa.string())
+        return SEQ in names and bool(self.folder_date or "date" in names) and not is_unread
+
     def _apply_to_export(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, Days]:
         """Our own files and tables: they keep the tickerplant's day, and their nanoseconds in twin columns."""
         names = batch.schema.names
@@ -61,7 +69,7 @@ class Dating:
         for name in names:
             if name + SUFFIX in names and name == self.roles.time:
                 batch = _replace(batch, name, to_times(batch[name]))
-        return join_nanoseconds(batch.drop_columns([name for name in (SEQ, "date") if name in names])), days
+        return join_nanoseconds(batch).drop_columns([name for name in (SEQ, "date") if name in names]), days
 
     def _stated_days(self, date_column: pa.Array | None, names: list[str]) -> dt.date | pa.Array:
         if date_column is not None:

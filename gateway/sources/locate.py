@@ -10,6 +10,7 @@ from gateway.errors import TickgateError, UsageError
 from gateway.sources.blocks import BlockSource
 from gateway.sources.joined import JoinedSource
 from gateway.sources.options import SourceOptions
+from gateway.sources.roles import are_stored_bars
 from gateway.sources.source import Source
 from gateway.sources.storage import Location, unreadable
 from gateway.sources.text_types import TextTypes
@@ -17,7 +18,6 @@ from lake.store import Store
 
 _DATA_FILE = re.compile(r"\.(parquet|pq|(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
 _EXPORTED_FILE = re.compile(r"([A-Za-z]\w*)/(date=[^/]+/[^/]+|\d{4}-\d\d-\d\d\.\w+)")
-_BAR_COLUMNS = {"start_ns", "end_ns", "open", "close", "partial"}
 _KDB_MAGIC = (b"\xff\x01", b"kxzipp")
 _GZIP_MAGIC = b"\x1f\x8b"
 _DELTA_LOG = "_delta_log"
@@ -172,7 +172,7 @@ class _Finder:
             if (date and not self._options.wants(date)) or not self._is_new(store.locate(path)):
                 continue
             names = {name.lower() for name in self._add_file(location, table)}
-            if exported and names >= _BAR_COLUMNS and table not in self._options.tables:
+            if exported and are_stored_bars(names) and table not in self._options.tables:
                 self._parts.pop()  # As in a lake, bars are derived, and no ticks.
                 continue
             known, known_path = widest.get(table, (names, path))

@@ -80,6 +80,6 @@ def parse_date(text: str | dt.date, flag: str) -> dt.date:
     if isinstance(text, dt.date):
         return dt.date(text.year, text.month, text.day)
     try:
-        return dt.date.fromisoformat(text.replace(".", "-"))
+        return dt.date.fromisoformat(str(text).replace(".", "-"))
     except ValueError:
         raise UsageError(f"{flag} {text!r} is not a date; write it as 2024-01-31 or 2024.01.31") from None

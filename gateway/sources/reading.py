@@ -4,7 +4,7 @@ import datetime as dt
 import os
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -42,6 +42,8 @@ def read(
     the command line's flags; `columns` names the columns of a log or CSV that has no names. Whatever is left out or
     changed raises a SourceWarning.
     """
+    if not isinstance(table, str | None):
+        raise UsageError(f"read gives one table, so name one, not {table!r}")
     options = SourceOptions(
         timezone=timezone,
         tables=(table,) if table else (),
@@ -58,7 +60,7 @@ def read(
 
         opened = open_pykx_table(source, options)
     else:
-        opened = open_sources([source] if isinstance(source, str | os.PathLike) else source, options)
+        opened = open_sources(_locations(source), options)
     tables = opened.tables()
     if len(tables) != 1 and DEFAULT_TABLE not in tables:
         raise UsageError(f"choose a table of {opened.name}; it has: {', '.join(tables) or 'none'}")
@@ -76,6 +78,19 @@ def read(
         warnings.warn(note, SourceWarning, stacklevel=2)
     final = stamper.schema
     return pa.Table.from_batches([_widened(batch, final) for batch in batches], final).drop_columns(SEQ)
+
+
+def _locations(source: Any) -> list[str | os.PathLike[str]]:
+    if isinstance(source, str | os.PathLike):
+        return [source]
+    # A frame is iterable too, and would give its columns.
+    found = list(source) if isinstance(source, Iterable) and not hasattr(source, "columns") else [source]
+    if not found:
+        raise UsageError("the list of sources is empty")
+    for item in found:
+        if not isinstance(item, str | os.PathLike):
+            raise UsageError(f"a source is a path, a URL, a list of those, or a PyKX table, not {type(item).__name__}")
+    return found
 
 
 def _widened(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

@@ -1,12 +1,13 @@
 """Which of a file's columns is the time, the symbol and so on: by the same names as bars go by."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from aggregations import BarError, BarSpec
 from gateway.sources.options import SourceOptions
 
 SEQ = "_seq"
+_BAR_COLUMNS = {"date", "start", "start_ns", "end", "end_ns", "open", "close", "partial"}
 _DATE_NAMES = ("date", "trade_date", "trading_date", "trading_day")
 
 
@@ -27,6 +28,11 @@ class Roles:
 
     def found(self) -> list[str]:
         return [name for name in (self.time, self.date, self.sym, self.price, self.size) if name]
+
+
+def are_stored_bars(names: Iterable[str]) -> bool:
+    """Whether these are the columns of a lake's bar table, or of a file of bars that `export` wrote."""
+    return _BAR_COLUMNS.issubset(names)
 
 
 def _column(spec: BarSpec, role: str, names: Sequence[str]) -> str | None:

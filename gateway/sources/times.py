@@ -16,6 +16,11 @@ NO_VALUE = ("", "0n", "0np", "0nn", "0nd", "0nt", "0nz", "na", "n/a", "#n/a", "n
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _EXAMPLES = "2024-01-31T09:30:00.5, 2024.01.31D09:30:00.5, 09:30:00.5, or as a Unix time from 1990 to 2100"
+_RESPELLINGS = [
+    (r"^\s*(\d+) days? ", r"\1D"),  # A timespan, as pandas writes it.
+    (r"^\s*([01]\d|2[0-3])(\d\d)(\d\d)(\d{9})\s*$", r"\1:\2:\3.\4"),  # NYSE's Daily TAQ: too long for any other.
+]
+_LEAST_19_DIGITS = 10**18
 _TYPE_AND_FORMS = [
     (pa.date32(), [kernel.DATE]),
     (pa.timestamp("ns"), [kernel.DATE, kernel.ZONELESS]),
@@ -46,6 +51,8 @@ def to_times(column: pa.Array, epochs: bool = True) -> pa.Array:
         return column.cast(pa.date32())
     if pa.types.is_integer(kind) and (in_one_unit := _from_epochs(column)) is not None:
         return in_one_unit
+    if pa.types.is_nested(kind):
+        raise BadValue(0, column[0].as_py(), "is not one time; write a row, or a JSON object, for each tick")
     if pa.types.is_floating(kind):  # A float near 1e9 is good to a microsecond; its binary tail is noise.
         column = column.cast(pa.float64()).cast(pa.decimal128(38, 6))
     return _from_text(column if kind == pa.binary() else column.cast(pa.string()).view(pa.binary()), epochs)
@@ -58,6 +65,8 @@ def flags(column: pa.Array) -> NDArray[np.bool_]:
 
 def _from_epochs(column: pa.Array) -> pa.Array | None:
     least, most = (bound.as_py() for bound in pc.min_max(column).values())
+    if least and _LEAST_19_DIGITS // 10 <= least < _LEAST_19_DIGITS:
+        return None  # Refused as text, with its row.
     for unit, per_second in (("s", 1), ("ms", 10**3), ("us", 10**6), ("ns", 10**9)):
         if least and kernel.FIRST_EPOCH_S * per_second <= least and most < kernel.LAST_EPOCH_S * per_second:
             return to_times(column.cast(pa.int64()).view(pa.timestamp(unit, "UTC")))
@@ -72,6 +81,8 @@ def _from_text(column: pa.Array, epochs: bool) -> pa.Array:
         ns, forms, seen = _parse_unusual(column)
     if kernel.EPOCH in seen and not epochs:
         raise BadValue(0, column[0].as_py(), "is a number")
+    if kernel.EPOCH in seen and ((ns < _LEAST_19_DIGITS) & (forms == kernel.EPOCH)).any():
+        _refuse_kdb_epoch(column)
     valid = forms != kernel.EMPTY if kernel.EMPTY in seen else None
     if seen <= {kernel.EMPTY}:
         return pa.nulls(len(column))
@@ -88,11 +99,21 @@ def _from_text(column: pa.Array, epochs: bool) -> pa.Array:
     )
 
 
+def _refuse_kdb_epoch(column: pa.Array) -> None:
+    """A q timestamp cast to a long counts from 2000. As a Unix time, it would be 30 years early."""
+    if (doubtful := flags(pc.match_substring_regex(column, r"^\s*\d{18}\s*$"))).any():
+        row = int(np.argmax(doubtful))
+        fault = "could count nanoseconds from 1970, or from 2000 as kdb+ does; write times as 2024-01-31T09:30:00.5"
+        raise BadValue(row, column[row].as_py(), fault)
+
+
 def _parse_unusual(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8], set[int]]:
-    """Allows for words that mean null or a month, and for dates that end in their year, if their order is plain."""
+    """Allows for words that mean null or a month, rarer spellings, and dates that end in their year if not in doubt."""
     words = pc.ascii_lower(pc.ascii_trim_whitespace(to_text(column, Counter())))
     column = pc.if_else(pc.is_in(words, pa.array(NO_VALUE)), b"", column)
     column = _with_month_numbers(column)
+    for pattern, usual in _RESPELLINGS:
+        column = pc.replace_substring_regex(column, pattern, usual)
     readings = [_parse(column, order) for order in (kernel.DAY_FIRST, kernel.MONTH_FIRST)]
     possible = [reading for reading in readings if kernel.BAD not in reading[2]]
     if not possible:

@@ -1,9 +1,12 @@
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from aggregations import ohlc
 from gateway.errors import UsageError
 from gateway.sources import SourceOptions, open_sources, read
-from lake.files import DatedFiles
+from lake import Lake
+from lake.files import FORMATS, DatedFiles
 from tests.support.lake_rows import DAY, ticks
 
 
@@ -25,9 +28,36 @@ def test_a_source_named_as_in_q_or_a_pipeline_gets_our_spelling(name, message, t
     assert str(error.value) == message
 
 
-def test_exported_bars_are_no_ticks(tmp_path):
-    files = DatedFiles(tmp_path, "parquet")
-    files.write("trade", DAY, [ticks(0, 3)])
-    files.write("trade_1m", DAY, ohlc(ticks(1, 3), window="1m").to_batches())
+@pytest.mark.parametrize("form", ["delta", *FORMATS])
+def test_stored_bars_are_no_ticks_and_read_back_as_they_were(tmp_path, form):
+    bars = ohlc(ticks(1, 3), window="1ns")
+    if form == "delta":
+        Lake(tmp_path).ticks("trade", "UTC").append(DAY, [ticks(0, 3)], 3, 0)
+        Lake(tmp_path).bars("trade_1ns", {}, ("sym", "start"), "UTC").upsert(bars)
+    else:
+        DatedFiles(tmp_path, form).write("trade", DAY, [ticks(0, 3)])
+        DatedFiles(tmp_path, form).write("trade_1ns", bars["date"][0].as_py(), bars.to_batches())
     assert open_sources([tmp_path], SourceOptions()).tables() == ["trade"]
-    assert sum(read(tmp_path, "trade_1m")["trades"].to_pylist()) == 2
+    found = read(tmp_path, "trade_1ns")
+    assert sorted(found.column_names) == sorted(bars.column_names)
+    assert found.select(bars.column_names).cast(bars.schema).sort_by("start") == bars.sort_by("start")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([pa.table({"time": [1]})], "or a PyKX table, not Table"),
+        ([None], "not NoneType"),
+        ([[]], "the list of sources is empty"),
+        (["hdb", ["trade", "quote"]], "read gives one table"),
+    ],
+)
+def test_read_says_what_it_takes(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        read(*arguments)
+
+
+@pytest.mark.parametrize("date", [np.datetime64("2024-01-29"), 20240129])
+def test_dates_as_notebooks_hold_them(tmp_path, date):
+    (tmp_path / "t.csv").write_text("time,size\n2024-01-28T09:30,1\n2024-01-29T09:30,2\n")
+    assert read(tmp_path / "t.csv", date=date)["size"].to_pylist() == [2]

@@ -237,3 +237,10 @@ def test_json_keeps_nanoseconds_text_lists_and_late_keys(save, small_blocks):
     ticks = read(save(line * 9 + json.dumps({"time": 1704187801, "late": 1.5}), "ticks.jsonl"))
     assert [column[0] for column in cells(ticks)[:-1]] == [1704187800000000001, "600000", "12", [1, 2], '{"a":1}', None]
     assert ticks["late"][-1].as_py() == 1.5
+
+
+@pytest.mark.parametrize("time", ["09:30:00", "2024-01-02T09:30:00"])
+def test_a_file_with_seq_but_no_nanoseconds_is_like_any_other(save, time):
+    ticks = read(save(f"date,time,sym,price,size,_seq\n2024-01-02,{time},A,1,1,77\n"))
+    assert ticks["time"].to_pylist() == [dt.datetime(2024, 1, 2, 9, 30)]
+    assert ticks["_seq_"].to_pylist() == [77]

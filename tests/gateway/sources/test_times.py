@@ -37,7 +37,11 @@ def parsed(*cells):
         ("1535967006.123456789", UTC, "2018-09-03T09:30:06.123456789"),
         ("1535967006123.5", UTC, "2018-09-03T09:30:06.1235"),
         ("1535967006123456", UTC, "2018-09-03T09:30:06.123456"),
-        ("946684800000000001", UTC, "2000-01-01T00:00:00.000000001"),
+        ("1046684800000000001", UTC, "2003-03-03T09:46:40.000000001"),
+        ("946684800000001", UTC, "2000-01-01T00:00:00.000001"),
+        ("0 days 09:30:00.123456789", SPAN, "1970-01-01T09:30:00.123456789"),
+        ("093000123456789", SPAN, "1970-01-01T09:30:00.123456789"),
+        ("201010103000123", SPAN, "1970-01-01T20:10:10.103000123"),
         (1535967006123, UTC, "2018-09-03T09:30:06.123"),
         (1535967006.1, UTC, "2018-09-03T09:30:06.1"),
         ("0D16:57:01.669076000", SPAN, "1970-01-01T16:57:01.669076"),
@@ -67,6 +71,17 @@ def test_day_and_month_are_never_guessed():
     with pytest.raises(BadValue, match="day or the month first"):
         parsed("01/02/2024 09:30")
     assert parsed("01/02/2024 09:30", "13/02/2024 09:30")[1][0] == instant("2024-02-01T09:30")
+
+
+@pytest.mark.parametrize("cell", [759835800000000000, "759835800000000000"])
+def test_a_q_timestamp_cast_to_a_long_is_not_read_as_1994(cell):
+    with pytest.raises(BadValue, match="or from 2000 as kdb"):
+        parsed(cell)
+
+
+def test_a_list_is_no_time():
+    with pytest.raises(BadValue, match="for each tick"):
+        parsed(["2024-01-29T09:30:00"])
 
 
 def test_zoned_and_zoneless_times_do_not_mix():
