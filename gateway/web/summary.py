@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from gateway.web.report import Report
 
 _SUSPECT_SKEW_S = 600  # time zones differ by 15 minutes at least
+_MOST_ZONE_HOURS = 27
 
 
 def summarise(report: Report) -> str:
@@ -54,8 +55,14 @@ def _notes(report: Report) -> list[str]:
     for name, table in report["tables"].items():
         notes += [f"{name}: {count:,} {reason}" for reason, count in table["tally"].items()]
         if table["kind"] == "ticks" and abs(table["skew_s"] or 0) > _SUSPECT_SKEW_S:
-            notes.append(f"{name}: ticks are {abs(table['skew_s']) / 3600:,.2f} h from the clock; check feed.timezone")
+            notes.append(f"{name}: {_skew(abs(table['skew_s']) / 3600)}")
     return notes
+
+
+def _skew(hours: float) -> str:
+    if hours > _MOST_ZONE_HOURS:
+        return f"ticks are {hours / 24:,.1f} days from the clock; unless this is a replay, check the feed's dates"
+    return f"ticks are {hours:,.2f} h from the clock; check feed.timezone"
 
 
 def _utc(time_ns: int) -> str:

@@ -76,3 +76,9 @@ def test_status_with_no_gateway_is_one_line():
         status = start("status", "--url", f"127.0.0.1:{unheard.getsockname()[1]}")
         [line] = status.communicate()[1].splitlines()
     assert "no answer from a gateway at http://127.0.0.1:" in line and status.returncode == 1
+
+
+def test_status_does_not_blame_the_zone_for_a_replay(server):
+    server.status.tables["trade"].skew_s = 400 * 86400
+    text = start("status", "--url", server.url).communicate()[0]
+    assert "trade: ticks are 400.0 days from the clock; unless this is a replay" in text
