@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from gateway.backfill.ahead import read_ahead
 from gateway.backfill.reading import Reading, SourceTable, Span
 from gateway.backfill.results import EXPECTED_ERRORS
+from gateway.conform import with_columns
 from gateway.kdb.types import DAY_NS
 from gateway.zones import midnight_ns
 from lake import Lake
@@ -105,9 +106,7 @@ class SourceHistory:
         self, date: dt.date, columns: Sequence[str], time_range: tuple[str, int, int] | None = None
     ) -> Iterator[pa.RecordBatch]:
         for batch in Reading(self._table, date):
-            for name in set(columns).difference(batch.schema.names):  # a column that appears later in the day
-                batch = batch.append_column(name, pa.nulls(len(batch)))
-            batch = batch.select(columns)
+            batch = with_columns(batch, columns).select(columns)
             if time_range:
                 times = batch[time_range[0]].cast(pa.int64())
                 batch = batch.filter(pc.and_(pc.greater_equal(times, time_range[1]), pc.less(times, time_range[2])))

@@ -1,11 +1,13 @@
 """What a run will do, settled before anything is written, so that a wrong flag costs no time and leaves no trace."""
 
 import datetime as dt
+import difflib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -18,6 +20,7 @@ from gateway.sources import Source, SourceOptions, open_sources
 from gateway.sources.source import Columns
 from lake import Lake
 from lake.nanoseconds import leaf_type
+from lake.table import Table
 
 DELTA = "delta"
 _SAMPLED_DATES = 16
@@ -73,13 +76,17 @@ class Planner:
         self._sources: dict[str | None, Source] = {}
 
     def for_export(self) -> list[TablePlan]:
+        self._check_lake()
         request, tables = self._request, self._tables()
-        self._lake.probe()
+        self._check_selections(tables)
         bars = self._bars(tables)
         if not request.ticks and not any(bars.values()):
             raise UsageError("--no-ticks leaves nothing to export: add --bars 1m")
         kept = [name for name in tables if request.ticks and request.lake_settings.takes(name)]
         plans = [self._plan(name, name in kept, bars[name]) for name in tables if name in kept or bars[name]]
+        for plan in plans if self._is_delta else ():
+            for table in self._lake_tables(plan.table.name, plan.bars)[0 if plan.keeps_ticks else 1 :]:
+                table.check()
         return self._not_empty([self._checked(self._sampled(plan)) for plan in plans if plan.estimates], plans)
 
     def for_verify(self) -> list[TablePlan]:
@@ -98,6 +105,31 @@ class Planner:
             source.dates(plan.table.name)
             return replace(plan.table, source=source)
         return plan.table
+
+    def _check_lake(self) -> None:
+        self._lake.probe()
+        for location in self._request.locations:
+            if "://" not in self._lake.uri and Path(self._lake.uri).is_relative_to(Path(location).resolve()):
+                raise UsageError(f"the lake {self._lake.uri} is inside the source {location}: put it elsewhere")
+
+    def _check_selections(self, tables: list[str]) -> None:
+        """A misspelt [tables.NAME] would store the columns that it was meant to leave out."""
+        settings = self._request.settings
+        if others := set(settings.tables).difference(tables, settings.feed.tables or ()):
+            unselected = {name.lower(): name for name in tables if name not in settings.tables}
+            for name in sorted(others.difference(self._lake.tick_table_names())):
+                if meant := difflib.get_close_matches(name.lower(), unselected, n=1):
+                    raise ConfigError(
+                        f"tables.{name}: there is no such table; did you mean {unselected[meant[0]]}? "
+                        "If it is another of the feed's, list it in feed.tables"
+                    )
+                self.notes.append(f"tables.{name} was not used, since this export has no such table")
+
+    def _lake_tables(self, name: str, bars: dict[str, BarSpec]) -> list[Table]:
+        """The table of ticks, then those of its bars."""
+        timezone = self._request.options.timezone
+        bar_tables = [open_bar_table(self._lake, bar, spec, timezone) for bar, spec in bars.items()]
+        return [self._lake.ticks(name, timezone), *bar_tables]
 
     def _options(self, timezone: str | None) -> SourceOptions:
         options = self._request.options
@@ -139,9 +171,8 @@ class Planner:
         timezone = self._request.options.timezone
         stored = None
         if self._is_delta:
-            tables = [self._lake.ticks(name, timezone)]
-            bar_tables = [open_bar_table(self._lake, bar, spec, timezone) for bar, spec in bars.items()]
-            recorded = [table.timezone() for table in (*tables, *bar_tables)]  # each refuses another zone or spec
+            tables = self._lake_tables(name, bars)
+            recorded = [table.timezone() for table in tables]  # each refuses another zone or spec
             timezone, stored = timezone or next(filter(None, recorded), None), tables[0].schema()
         timezone = timezone or self._source(None).timezone
         source = self._source(timezone)

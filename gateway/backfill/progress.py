@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from gateway.backfill.engine import Engine, LocalEngine
 from gateway.backfill.results import DateResult, Outcome
+from gateway.backfill.summary import PLANNED
 
 
 class Watcher:
@@ -22,7 +23,8 @@ class Watcher:
 
 
 class StderrWatcher(Watcher):
-    def __init__(self) -> None:
+    def __init__(self, dry_run: bool = False) -> None:
+        self._words = PLANNED if dry_run else {}
         self._bar = _Bar() if sys.stderr.isatty() else None
 
     def __enter__(self) -> Self:
@@ -42,7 +44,7 @@ class StderrWatcher(Watcher):
         if self._bar:
             self._bar.done += amount
         if result.outcome.is_problem or not (self._bar or result.outcome == Outcome.EMPTY):
-            print(result, file=sys.stderr, flush=True)
+            print(result.line(self._words.get(result.outcome)), file=sys.stderr, flush=True)
 
 
 class _Bar(Progress):

@@ -51,9 +51,9 @@ class DateResult:
         reason = str(error) if isinstance(error, EXPECTED_ERRORS) else summarize(error)
         return cls(table, date, Outcome.FAILED, reason=reason)
 
-    def __str__(self) -> str:
+    def line(self, outcome_words: str | None = None) -> str:
         where = f"{self.table} {self.date}" if self.date else self.table
-        return f"{where}: {self.outcome}: {self.reason or counted(self.rows, 'row')}"
+        return f"{where}: {outcome_words or self.outcome}: {self.reason or counted(self.rows, 'row')}"
 
 
 @dataclass

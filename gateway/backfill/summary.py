@@ -4,12 +4,12 @@ from aggregations.report import describe
 from gateway.backfill.results import Outcome, Report, TableTotals, counted
 
 _DONE = {Outcome.SAME: "already there", Outcome.READ: "read for bars only", Outcome.PRESENT: "there, not compared"}
-_PLANNED = _DONE | {Outcome.WRITTEN: "to write", Outcome.REPLACED: "to replace"}
+PLANNED = _DONE | {Outcome.WRITTEN: "to write", Outcome.REPLACED: "to replace"}
 _MOST_REASONS = 10
 
 
 def export_summary(report: Report, dry_run: bool) -> str:
-    lines = _lines(report, _PLANNED if dry_run else _DONE)
+    lines = _lines(report, PLANNED if dry_run else _DONE)
     return "\n".join([*lines, "Dry run: nothing was written."] if dry_run else lines)
 
 
@@ -23,7 +23,7 @@ def verify_summary(report: Report) -> str:
 def _lines(report: Report, words: dict[Outcome, str]) -> list[str]:
     lines = [line for name, totals in report.tables.items() for line in _table_lines(name, totals, words)]
     problems = sorted(report.problems, key=lambda problem: (problem.table, str(problem.date)))
-    return [*lines, *(f"Note: {note}" for note in report.notes), *map(str, problems)]
+    return [*lines, *(f"Note: {note}" for note in report.notes), *(problem.line() for problem in problems)]
 
 
 def _table_lines(name: str, totals: TableTotals, words: dict[Outcome, str]) -> list[str]:

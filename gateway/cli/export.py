@@ -69,9 +69,10 @@ def export(
 
     if master and engine != EngineName.SPARK:
         raise UsageError("--master is Spark's: add --engine spark")
-    settings = load_settings(config, {"feed": {"timezone": timezone}, "lake": {"uri": lake}})
+    settings = load_settings(config, {"lake": {"uri": lake}})
     options = flags.source_options(
         settings,
+        timezone=timezone,
         table=table,
         first_date=first_date,
         last_date=last_date,
@@ -87,7 +88,7 @@ def export(
             from gateway.spark.engine import spark_engine
 
             cluster = stack.enter_context(spark_engine(master, jobs, None if dry_run else request.lake.uri))
-        report = driver.export(request, cluster, stack.enter_context(StderrWatcher()))
+        report = driver.export(request, cluster, stack.enter_context(StderrWatcher(dry_run)))
     print(export_summary(report, dry_run))
     if report.problems:
         raise typer.Exit(1)

@@ -27,9 +27,10 @@ def verify(
     from gateway.backfill.summary import verify_summary
     from gateway.config import load_settings
 
-    settings = load_settings(config, {"feed": {"timezone": timezone}, "lake": {"uri": lake}})
+    settings = load_settings(config, {"lake": {"uri": lake}})
     options = flags.source_options(
         settings,
+        timezone=timezone,
         table=table,
         first_date=first_date,
         last_date=last_date,

@@ -10,7 +10,7 @@ from aggregations import BarError
 from gateway.backfill import reading
 from gateway.backfill.results import Outcome
 from gateway.backfill.summary import export_summary, verify_summary
-from gateway.errors import TickgateError, UsageError
+from gateway.errors import ConfigError, TickgateError, UsageError
 from lake import Gap, Lake, LakeError, parquet
 from tests.support.aws import moto_server
 from tests.support.exports import MONDAY, TUESDAY, WEDNESDAY, export, log_entries, read, verify, with_column, write_log
@@ -224,6 +224,7 @@ def test_a_dry_run_writes_nothing(logs, lake, file_format):
         ({"options": {"columns": ("time", "sym", "bid", "size")}, "bars": ["1m"]}, BarError, "price"),
         ({"options": {"columns": ("time", "price", "sym", "size")}, "bars": ["1m"]}, BarError, "sym"),
         ({"bars": ["quote:1m"]}, UsageError, "quote"),
+        ({"settings": {"tables": {"trades": {"columns": ["time"]}}}}, ConfigError, "did you mean trade"),
         ({"ticks": False}, UsageError, "--bars"),
         ({"options": {"date": MONDAY.replace(year=2000)}}, TickgateError, "no rows on the dates"),
         ({"settings": {"bars": {"trade": {"window": "1m"}}}}, UsageError, "name of a table"),
@@ -234,6 +235,16 @@ def test_a_mistake_is_refused_before_anything_is_written(logs, lake, flags, erro
     with pytest.raises(error, match=words):
         export(logs, lake, **flags)
     assert not lake.exists()
+
+
+def test_a_lake_may_not_lie_in_the_source_nor_a_table_among_a_users_files(logs, lake):
+    with pytest.raises(UsageError, match="inside the source"):
+        export(logs, logs / "lake")
+    (lake / "trade_1m").mkdir(parents=True)
+    (lake / "trade_1m/notes.txt").touch()
+    with pytest.raises(LakeError, match="trade_1m"):
+        export(logs, lake, bars=["1m"])
+    assert not (logs / "lake").exists() and not (lake / "trade").exists()
 
 
 def test_another_zone_or_spec_is_refused_before_any_ticks(logs, lake):
