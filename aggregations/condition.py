@@ -7,6 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from aggregations.errors import BarError
+from aggregations.spec import shown_names
 
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 _EXAMPLE = "write a SQL condition like \"cond not in ('Z','T') and size > 0\""
@@ -36,7 +37,8 @@ def condition_columns(where: str, names: list[str]) -> list[str]:
     columns = list(dict.fromkeys(parse_condition(where).meta.root_names()))
     for column in columns:
         if column not in names:
-            raise BarError(f"where: there is no column {column!r}; the columns are {names}, and text goes in 'quotes'")
+            known = shown_names(names)
+            raise BarError(f"where: there is no column {column!r}; the columns are {known}, and text goes in 'quotes'")
     return columns
 
 
@@ -44,8 +46,10 @@ def matching_rows(where: str, batch: pa.RecordBatch) -> pa.BooleanArray:
     """True where the condition holds. Missing text counts as '', so that `not in` keeps it, as in q."""
     frame = pl.DataFrame(batch.select(condition_columns(where, batch.schema.names)))
     text = pl.selectors.by_dtype(pl.String, pl.Null) | pl.selectors.categorical() | pl.selectors.enum()
+    # As a query, unlike as an expression, Polars knows the types, and reads '2024-01-30' beside a date as a date.
+    query = f"select ({where}\n) from self"
     try:
-        answer = frame.with_columns(text.cast(pl.String).fill_null("")).select(parse_condition(where)).to_series()
+        answer = frame.with_columns(text.cast(pl.String).fill_null("")).sql(query).to_series()
     except pl.exceptions.PolarsError as error:
         raise BarError(f"where: {where!r} does not fit the columns' types: {_first_line(error)}") from None
     if answer.dtype != pl.Boolean:

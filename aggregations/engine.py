@@ -36,7 +36,7 @@ class BarEngine:
         self._store = CellStore(spec, timetable(spec, session_zone(spec, timezone)), live=live)
         self._schema: pa.Schema | None = None
         self._reader: TickReader | None = None
-        self._clock = np.full(3, EARLIEST).view(CLOCK)
+        self._clock = np.full(4, EARLIEST).view(CLOCK)
         self._gaps = NO_GAPS
         self._fill = FillLimits() if spec.fill == "previous" else None
         self._updates = Updates(spec.update_every_ns) if live and spec.update_every else None
@@ -50,7 +50,7 @@ class BarEngine:
     @property
     def clock_ns(self) -> int | None:
         """The table's clock: its latest believable tick time, or the latest `advance`. None before either."""
-        clock_ns, _, last_tick_ns = self._clock.item(0)
+        clock_ns, _, last_tick_ns, _ = self._clock.item(0)
         return next((time_ns for time_ns in (clock_ns, last_tick_ns) if time_ns != EARLIEST), None)
 
     @property

@@ -16,7 +16,7 @@ from aggregations.hours import parse_hours
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__all__ = ["USUAL_NAMES", "BarError", "BarSpec", "check_zone"]
+__all__ = ["USUAL_NAMES", "BarError", "BarSpec", "check_zone", "shown_names"]
 
 Duration: TypeAlias = str | timedelta
 
@@ -128,7 +128,7 @@ class BarSpec:
             if found:
                 return found[0]
         problem = f"there is no column {chosen!r}" if chosen else "no column has a usual name"
-        raise BarError(f"{role}: {problem}; set `{role}` to one of {names}")
+        raise BarError(f"{role}: {problem}; set `{role}` to one of {shown_names(names)}")
 
     def time_column(self, schema: "pa.Schema | Sequence[str]") -> str:
         return self.column("time", schema)
@@ -211,6 +211,11 @@ def check_zone(setting: str, name: str) -> ZoneInfo:
         raise BarError(
             f"{setting}: unknown zone {name!r}; give an IANA name like 'America/New_York' or 'UTC'"
         ) from None
+
+
+def shown_names(names: list[str]) -> list[str]:
+    """The columns to offer in a message: not `_seq`, which stamping adds."""
+    return [name for name in names if name != "_seq"]
 
 
 def _names(schema: "pa.Schema | Sequence[str]") -> list[str]:

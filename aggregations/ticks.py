@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from aggregations.durations import DAY_NS
 from aggregations.errors import BarError
 from aggregations.layout import EARLIEST, Codes, Ints
-from aggregations.spec import USUAL_NAMES, BarSpec
+from aggregations.spec import USUAL_NAMES, BarSpec, shown_names
 
 _PIECE_ROWS = 2**17
 _UNITS_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -111,7 +111,7 @@ class TickReader:
             if not fits and not is_a.is_null(types[role]):
                 raise BarError(
                     f"{role}: column {self._names[role]!r} holds {types[role]}, not {kind}; "
-                    f"convert it, or set `{role}` to another of {schema.names}"
+                    f"convert it, or set `{role}` to another of {shown_names(schema.names)}"
                 )
 
 

@@ -127,8 +127,9 @@ def in_memory(ticks: Any, kind: str) -> dict[str, Callable[[], Any]]:
 def from_file(path: Path, kind: str, output: Path) -> dict[str, Callable[[], Any]]:
     """From a Parquet or CSV file to a Parquet file."""
     is_csv = path.suffix == ".csv"
-    types: dict[str, Any] = {"time": pl.Datetime("ns"), "sym": pl.String, "price": pl.Float64, "size": pl.Int64}
-    frame = pl.scan_csv(path, schema=types) if is_csv else pl.scan_parquet(path)
+    # A fixed-width format parses several times faster than leaving the column's type to `scan_csv`.
+    time = pl.col("time").str.to_datetime("%Y-%m-%dT%H:%M:%S.%9f", time_unit="ns", cache=False)
+    frame = pl.scan_csv(path).with_columns(time) if is_csv else pl.scan_parquet(path)
     columns = "{time: 'timestamp_ns', sym: 'varchar', price: 'double', size: 'bigint'}"
     duck = sql_bars(f"read_csv('{path}', columns={columns})" if is_csv else f"'{path}'", kind, is_duckdb=True)
     form = "'CSVWithNames'" if is_csv else "'Parquet'"

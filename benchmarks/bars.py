@@ -1,8 +1,14 @@
-"""Bars beside Polars, DuckDB and chDB: `python -m benchmarks.bars [--full] [--rows N] [--symbols N] [--only PART]`."""
+"""Bars beside Polars, DuckDB and chDB: `python -m benchmarks.bars [--full]`.
+
+For 100 M ticks: `--only arrow --rows 100000000 --symbols 10 3000`. With 100,000 symbols too, add `--kinds plain session
+volume`: the 39 M overlapping bars need more memory than a small machine has, in the peers' roll-up.
+"""
 
 import argparse
+import io
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,12 +47,22 @@ def fingerprint(bars: Any, key: str) -> tuple[Any, ...]:
     return len(frame), exact.hash_rows().sum(), frame["vwap"].sum()
 
 
-def compare(label: str, kind: str, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], **how: Any) -> None:
+def best_seconds(first_s: float, work: Callable[[], Any]) -> float:
+    """Runs the work again, more often the shorter it is, dropping each result before the next run."""
+    repeats = 0 if first_s > 5 else min(int(0.3 / first_s) + 1, 50)
+    return min([first_s, *(best_of(1, work)[0].wall_s for _ in range(repeats))])
+
+
+def compare(
+    label: str,
+    kind: str,
+    ours: Callable[[], Any],
+    peers: dict[str, Callable[[], Any]],
+    load: Callable[[Any], Any] = lambda result: result,
+) -> None:
     """Prints one row. A peer's first run, which is also checked, is repeated only if it is near the fastest."""
-    repeats, load = how["repeats"], how.get("load", lambda result: result)
-    timing, bars = best_of(repeats + 1, ours)
-    expected = fingerprint(load(bars), "bar" if kind == "volume" else "start")
-    del bars
+    expected = fingerprint(load(ours()), "bar" if kind == "volume" else "start")
+    our_s = best_seconds(best_of(1, ours)[0].wall_s, ours)
     seconds = {}
     for name, peer in peers.items():
         first, bars = best_of(1, peer)
@@ -55,25 +71,25 @@ def compare(label: str, kind: str, ours: Callable[[], Any], peers: dict[str, Cal
         seconds[name] = first.wall_s
         del bars
     for name, first_s in seconds.items():
-        if repeats and first_s < 1.5 * min(seconds.values()) + 0.05:
-            seconds[name] = min(first_s, best_of(repeats, peers[name])[0].wall_s)
+        if first_s < 1.5 * min(seconds.values()) + 0.1:
+            seconds[name] = best_seconds(first_s, peers[name])
     best_s = [min((s for name, s in seconds.items() if name.startswith(peer)), default=0) for peer in COLUMNS[4:7]]
-    cells = [f"{s * 1000:,.{2 if s < 0.01 else 0}f}" if s else "" for s in (timing.wall_s, *best_s)]
-    row(kind, label, f"{expected[0]:,}", *cells, f"{min(seconds.values()) / timing.wall_s:.1f}x")
+    cells = [f"{s * 1000:,.{2 if s < 0.01 else 0}f}" if s else "" for s in (our_s, *best_s)]
+    row(kind, label, f"{expected[0]:,}", *cells, f"{min(seconds.values()) / our_s:.1f}x")
 
 
-def in_memory(label: str, ticks: Any, kinds: list[str], repeats: int) -> None:
+def in_memory(label: str, ticks: Any, kinds: list[str]) -> None:
     for kind in kinds:
-        compare(label, kind, partial(ohlc, ticks, **KINDS[kind]), bar_peers.in_memory(ticks, kind), repeats=repeats)
+        compare(label, kind, partial(ohlc, ticks, **KINDS[kind]), bar_peers.in_memory(ticks, kind))
 
 
 def other_inputs(rows: int, kinds: list[str]) -> None:
     heading("ohlc() on other inputs, 3,000 symbols (10 for 1,000 ticks)", *COLUMNS)
     ticks = make_ticks(rows, 3_000)
     strings = ticks.set_column(1, "sym", ticks["sym"].cast(pa.string()))
-    in_memory(f"{rows:,}, string symbols", strings, kinds[:2], 1)
-    in_memory(f"{rows:,}, pandas", strings.to_pandas(), kinds[:1], 1)
-    in_memory("1,000", make_ticks(1_000, 10, minutes=10), kinds, 30)
+    in_memory(f"{rows:,}, string symbols", strings, kinds[:2])
+    in_memory(f"{rows:,}, pandas", strings.to_pandas(), kinds[:1])
+    in_memory("1,000", make_ticks(1_000, 10, minutes=10), kinds)
 
 
 def from_files(rows: int, kinds: list[str]) -> None:
@@ -85,11 +101,14 @@ def from_files(rows: int, kinds: list[str]) -> None:
         ticks.write_csv(csv)
         for path in parquet, csv:
             for kind in kinds:
-                ours = partial(bars_command, [str(path)], output, **KINDS[kind])
+                ours = partial(quietly, partial(bars_command, [str(path)], output, **KINDS[kind]))
                 peers = bar_peers.from_file(path, kind, output)
-                compare(
-                    f"{rows:,}, {path.suffix[1:]}", kind, ours, peers, repeats=1, load=lambda _: pq.read_table(output)
-                )
+                compare(f"{rows:,}, {path.suffix[1:]}", kind, ours, peers, load=lambda _: pq.read_table(output))
+
+
+def quietly(work: Callable[[], None]) -> None:
+    with redirect_stderr(io.StringIO()):
+        work()
 
 
 def live(kinds: list[str]) -> None:
@@ -112,19 +131,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true", help="10 M Arrow ticks, and only that part")
     parser.add_argument("--rows", type=int, help="ticks a case (default 2 M)")
-    parser.add_argument("--symbols", type=int, nargs="+", default=[10, 3_000, 100_000])
+    parser.add_argument("--symbols", type=int, nargs="+", help="default 10 and 3,000; with --full, 100,000 too")
     parser.add_argument("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
     parser.add_argument("--only", choices=PARTS, nargs="+")
     flags = parser.parse_args()
     rows, parts = flags.rows or (10**7 if flags.full else 2 * 10**6), flags.only or (PARTS[:1] if flags.full else PARTS)
     if "arrow" in parts:
         heading("ohlc() on Arrow ticks with dictionary symbols", *COLUMNS)
-        for symbols in flags.symbols:
-            in_memory(f"{rows:,} of {symbols:,} symbols", make_ticks(rows, symbols), flags.kinds, int(rows <= 10**7))
+        for symbols in flags.symbols or [10, 3_000, *[100_000] * flags.full]:
+            in_memory(f"{rows:,} of {symbols:,} symbols", make_ticks(rows, symbols), flags.kinds)
     if "inputs" in parts:
         other_inputs(rows, flags.kinds)
     if "files" in parts:
-        from_files(rows, flags.kinds)
+        from_files(rows, flags.kinds[:2])
     if "live" in parts:
         live(flags.kinds)
 

@@ -4,38 +4,59 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from aggregations.kernels import kernel
-from aggregations.layout import EARLIEST, LATEST, TIME_LIMIT_NS, Codes, Ints, Records, reads, writes
+from aggregations.kernels import helper, kernel
+from aggregations.layout import EARLIEST, TIME_LIMIT_NS, Codes, Ints, Records, reads, writes
 
 # `confirmed_ns` is the latest time that two ticks in a row, with different times, have both reached.
-CLOCK = np.dtype([("clock_ns", "i8"), ("confirmed_ns", "i8"), ("last_tick_ns", "i8")], align=True)
+# `ahead_since_ns` is the wall time since which every tick has been ahead of the wall. All start as EARLIEST.
+CLOCK = np.dtype([(name, "i8") for name in ("clock_ns", "confirmed_ns", "last_tick_ns", "ahead_since_ns")], align=True)
 
 _TRUSTED_LEAP_NS = 3_600 * 10**9
 _WALL_SKEW_NS = 60 * 10**9
-# A feed read in the wrong zone can be up to 26 hours ahead of the wall, and its bars should still close.
-_WRONG_ZONE_NS = 26 * 3_600 * 10**9
+
+
+@helper
+def _is_believed(time_ns: int, clock_ns: int, wall_ns: int) -> bool:
+    return time_ns <= clock_ns + _TRUSTED_LEAP_NS or time_ns >= wall_ns - _WALL_SKEW_NS
 
 
 @kernel(reads("i8"), int64, int64, writes(CLOCK))
 def follow_ticks(times: Ints, unit_ns: int, now_ns: int, clock_record: Records) -> None:
     """Moves the clock to the latest believable tick, but not past `now_ns` (LATEST if there is no wall clock).
 
-    One tick is believed if it is near the wall clock, or at most an hour past the clock and not ahead of the wall.
-    Any other leap waits for the next tick to confirm it.
+    One tick is believed if it is near the wall clock, or at most an hour past the clock. Any other leap waits for the
+    next tick to confirm it, and is a stray if its own batch ends far behind it. So is a tick well ahead of the wall.
     """
     state, time_limit = clock_record[0], TIME_LIMIT_NS // unit_ns
     clock_ns, confirmed_ns, last_ns = state.clock_ns, state.confirmed_ns, state.last_tick_ns
-    wall_ns = min(now_ns, LATEST - _WRONG_ZONE_NS)
+    wall_ns, ahead_since_ns = min(now_ns, TIME_LIMIT_NS), state.ahead_since_ns
+    batch_end_ns = EARLIEST
+    for time in times[::-1]:
+        if -time_limit <= time <= time_limit and time * unit_ns <= wall_ns + _WALL_SKEW_NS:
+            batch_end_ns = time * unit_ns
+            break
     for time in times:
         time_ns = time * unit_ns
-        if not -time_limit <= time <= time_limit or time_ns == last_ns or time_ns > wall_ns + _WRONG_ZONE_NS:
+        if not -time_limit <= time <= time_limit:
+            continue
+        if time_ns > wall_ns + _WALL_SKEW_NS:
+            ahead_since_ns = wall_ns if ahead_since_ns == EARLIEST else ahead_since_ns
+            if wall_ns >= ahead_since_ns + _WALL_SKEW_NS:
+                # The whole feed is ahead, as when it is read in the wrong zone. Its bars close by the wall.
+                confirmed_ns = max(confirmed_ns, wall_ns)
+                clock_ns = max(clock_ns, confirmed_ns)
+            continue
+        ahead_since_ns = EARLIEST
+        if time_ns == last_ns:
+            continue
+        if time_ns > batch_end_ns + _TRUSTED_LEAP_NS and not _is_believed(time_ns, clock_ns, wall_ns):
             continue
         confirmed_ns = max(confirmed_ns, min(time_ns, last_ns, wall_ns))
         clock_ns, last_ns = max(clock_ns, confirmed_ns), time_ns
-        is_near_clock = clock_ns != EARLIEST and time_ns <= clock_ns + _TRUSTED_LEAP_NS
-        if time_ns <= wall_ns + _WALL_SKEW_NS and (is_near_clock or time_ns >= wall_ns - _WALL_SKEW_NS):
+        if _is_believed(time_ns, clock_ns, wall_ns):
             clock_ns = max(clock_ns, min(time_ns, wall_ns))
     state.clock_ns, state.confirmed_ns, state.last_tick_ns = clock_ns, confirmed_ns, last_ns
+    state.ahead_since_ns = ahead_since_ns
 
 
 @kernel(reads("i4"), reads("i8"), int64, int64, writes("i8"), writes("i8"), writes("?"))

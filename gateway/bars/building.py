@@ -1,12 +1,15 @@
 """Feeds one table of a source through the stamper to the bar engine."""
 
+import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
 
-from aggregations import BarEngine, BarSpec
-from aggregations.report import describe, nothing_left
+from aggregations import BarEngine, BarError, BarSpec
+from aggregations.report import nothing_left
+from gateway.bars.counts import describe
 from gateway.config import TableSettings
 from gateway.errors import TickgateError, UsageError
 from gateway.sources import ReadAgain, Source, SourceOptions
@@ -18,9 +21,14 @@ def bars_of_source(source: Source, options: SourceOptions, spec: BarSpec) -> tup
     """Every bar, by symbol and then time, and what the user should hear about the ticks."""
     table, timezone = _one_table(source, options), options.timezone or source.timezone
     try:
+        with suppress(ReadAgain):
+            return _build(source, table, timezone, spec)
         return _build(source, table, timezone, spec)
-    except ReadAgain:
-        return _build(source, table, timezone, spec)
+    except BarError as error:
+        message = re.sub(r"`(time|sym|price|size)`", r"--\1", str(error))
+        if message.startswith("sym: no column"):
+            message += ", or name the one symbol of them all with --symbol"
+        raise UsageError(message) from None
 
 
 def _one_table(source: Source, options: SourceOptions) -> str:

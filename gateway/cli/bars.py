@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from gateway.cli import source_flags as flags
+from gateway.errors import UsageError
 
 
 def _flag(name: str, metavar: str, text: str, panel: str = "Bars") -> Any:
@@ -65,6 +66,8 @@ def bars(
     """Make OHLC bars from ticks: CSV on stdout, a table on a terminal, or a file."""
     from aggregations import BarSpec
 
+    if all(kind is None for kind in (window, volume, ticks, turnover)):
+        raise UsageError("say what kind of bars: --window 1m, or --volume, --ticks or --turnover with a number")
     choices: dict[str, Any] = {"crossing": crossing, "closed": closed, "fill": fill}
     choices |= {"close_print": close_print, "outside": outside}
     spec = BarSpec(

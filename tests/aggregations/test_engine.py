@@ -86,6 +86,30 @@ def test_one_tick_far_in_the_future_closes_nothing(now, stray, place):
     assert shown(engine.advance(ns("10:01:01"))) == [(ns("10:00"), 3)]
 
 
+@pytest.mark.parametrize(("now", "rows_a_push"), [("15:00", 1), ("15:00", 700), ("2024-01-03 09:00", 700)])
+def test_strays_from_before_the_roll_do_not_wreck_a_catch_up(now, rows_a_push):
+    ticks = pa.concat_tables([stream(ns("23:59:59.998"), 2, 10**6), stream(ns("00:00"), 1800, 7 * SECOND)])
+    engine, batches = minutes(), ticks.combine_chunks().to_batches(rows_a_push)
+    rows = [bar for batch in batches for bar in as_rows(engine.push(batch, ns(now)))]
+    rows += as_rows(engine.flush())
+    assert not engine.tally
+    assert len(rows) == len(latest(rows))
+    assert latest(rows) == as_rows(ohlc(ticks, window="1m"))
+
+
+def test_a_feed_wholly_ahead_of_the_wall_closes_bars_as_the_wall_passes():
+    engine, closed_at = minutes(), {}
+    for now in range(ns("10:00"), ns("10:07:30"), 10 * SECOND):
+        bars = engine.push(as_batch([Tick(now + 5 * MINUTE, "A", 1.0, 1)]), now)
+        closed_at |= dict.fromkeys(shown(bars), now)
+    assert closed_at == {(ns("10:05"), 6): ns("10:06:10"), (ns("10:06"), 6): ns("10:07:10")}
+
+
+def test_a_stale_tick_at_the_end_of_every_batch_does_not_stop_the_clock():
+    engine = minutes()
+    assert [engine.push(at(time, "1970-01-01"), ns(time)).num_rows for time in ("10:00:30", "10:01:30")] == [1, 2]
+
+
 def test_the_wall_clock_caps_the_clock():
     engine = minutes()
     assert engine.clock_ns is None

@@ -103,6 +103,17 @@ def test_a_size_that_turns_fractional_far_into_the_file(run):
     assert [row["volume"] for row in run("--window", "1m", text=text)[1]] == ["700000.5"]
 
 
+@pytest.mark.parametrize("zone", [[], ["--timezone", "UTC"]])
+def test_where_compares_dates_and_times_with_text(run, zone):
+    where = "date = '2024-01-02' and time >= '2024-01-02 09:30:30' -- the second tick"
+    assert [row["volume"] for row in run("--window", "1m", "--where", where, *zone, text=TRADES)[1]] == ["300"]
+
+
+def test_what_reading_changed_is_told_in_words(run):
+    text = HEADER + "2024-11-03T01:30:00,A,1,1\n"
+    assert "an hour that the clocks repeated" in run("--window", "1m", "--timezone", "America/New_York", text=text)[2]
+
+
 def test_a_time_column_named_date(run):
     _, (bar,), _ = run("--window", "1m", "--time", "Date", text=TRADES.replace("time", "Date"))
     assert (bar["start"], bar["volume"]) == ("2024-01-02T09:30:00", "400")
@@ -112,8 +123,9 @@ def test_a_time_column_named_date(run):
     ("text", "arguments", "code", "message"),
     [
         (None, ["missing.csv", "--window", "5m", "--step", "2m"], 2, "whole multiple"),
-        (TRADES, [], 2, "exactly one of window"),
-        (TRADES, ["--window", "1m", "--price", "bid"], 2, "there is no column 'bid'"),
+        (TRADES, [], 2, "--window 1m"),
+        ("time,price,size\n2024-01-02T09:30:00,1,1\n", ["--window", "1m"], 2, "--symbol"),
+        (TRADES, ["--window", "1m", "--price", "bid"], 2, "there is no column 'bid'; set --price to"),
         (TRADES, ["--window", "1m", "--sessions", "13:00-15:00", "-o", "old.csv"], 1, "every tick was left out"),
         (TRADES, ["--window", "1m", "--from", "2030-01-01"], 1, "has no trade ticks"),
         (HEADER, ["--window", "1m"], 1, "has no trade ticks"),
