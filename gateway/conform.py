@@ -1,5 +1,7 @@
 """Values to the type that their table already has, where nothing is lost."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +14,14 @@ def is_untyped(kind: pa.DataType) -> bool:
 
 def is_text(kind: pa.DataType) -> bool:
     return bool(kind == pa.string() or pa.types.is_dictionary(kind))
+
+
+def with_columns(rows: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
+    """Adds, as nulls, those of these columns that the rows lack: they have not appeared yet, or shown no type."""
+    for name in names:
+        if name not in rows.schema.names:
+            rows = rows.append_column(name, pa.nulls(rows.num_rows))
+    return rows
 
 
 def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:

@@ -52,6 +52,11 @@ class Stamper:
         typed = [(name, kind) for name, kind in self._types.items() if not is_untyped(kind)]
         return pa.schema([*typed, (DATE, pa.date32()), (SEQ, pa.int64())])
 
+    @property
+    def names(self) -> list[str]:
+        """Those of `schema`, and of the columns that have yet to show their type."""
+        return [*self._types, DATE, SEQ]
+
     def stamp_all(self, pieces: Iterable[Piece], date: dt.date) -> Iterator[pa.RecordBatch]:
         """A whole date, numbered from 0."""
         self.next_seq = 0
@@ -75,7 +80,7 @@ class Stamper:
             self._tally["symbol_not_selected"] += wanted.false_count
             piece, seqs = piece.filter(wanted), seqs.filter(wanted)
 
-        names = self._stored_names(piece.schema)
+        names = self.stored_names(piece.schema)
         columns, unfit = {}, {}
         for index, name in names.items():
             column = self._in_utc(piece.column(index), piece.schema.names[index], date)
@@ -109,7 +114,7 @@ class Stamper:
         wanted = pc.is_in(symbols.dictionary, pa.array(self._selection.symbols))
         return wanted.take(symbols.indices).fill_null(False)
 
-    def _stored_names(self, raw: pa.Schema) -> dict[int, str]:
+    def stored_names(self, raw: pa.Schema) -> dict[int, str]:
         """The selected columns by position, each under a name that clashes with none of ours and none of its own."""
         if self._plan is not None and self._plan[0].equals(raw):
             return self._plan[1]

@@ -35,6 +35,9 @@ class Update(Protocol):
     @property
     def num_rows(self) -> int: ...
 
+    @property
+    def num_columns(self) -> int: ...
+
     def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
         """The rows. `schema` names the columns of messages that carry no names."""
 
@@ -191,6 +194,10 @@ class _Run:
     def num_rows(self) -> int:
         return self.run[kernels.TOTAL_ROWS]
 
+    @property
+    def num_columns(self) -> int:
+        return self.run[kernels.COLUMNS]
+
     def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
         try:
             arrays = self._arrays(tally)
@@ -214,7 +221,7 @@ class _Run:
 
     def _arrays(self, tally: Counter[str]) -> list[pa.Array]:
         spans = allocate(len(kernels.SPAN_FIELDS) * self.num_rows, np.int32).reshape(-1, self.num_rows)
-        kinds = self.kinds[self.run[kernels.KINDS] :][: self.run[kernels.COLUMNS]].tolist()
+        kinds = self.kinds[self.run[kernels.KINDS] :][: self.num_columns].tolist()
         first = self.run[kernels.FIRST]
         arrays = []
         for column, kind in enumerate(kinds):
@@ -231,7 +238,7 @@ class _Run:
             yield replace(self, messages=message, run=run)
 
     def _first_message_hex(self) -> str:
-        cells = self.cells[self.messages[self.run[kernels.FIRST], kernels.CELLS] :][: self.run[kernels.COLUMNS]] >> 8
+        cells = self.cells[self.messages[self.run[kernels.FIRST], kernels.CELLS] :][: self.num_columns] >> 8
         return self.buffer[cells[0] : kernels.skip(self.buffer, int(cells[-1]), len(self.buffer))].tobytes().hex()
 
     def _text(self, start: int, end: int) -> str:
@@ -259,6 +266,7 @@ class _Broken:
     reason: str
     content: str
     num_rows: int = 0
+    num_columns: int = 0
 
     def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
         return [Unreadable(self.reason, self.content, self.num_rows, of_table=bool(self.table))]
@@ -304,7 +312,7 @@ def _unkeyed(data: Any) -> Any:
 
 
 class _NoRows:
-    table, num_rows = "", 0
+    table, num_rows, num_columns = "", 0, 0
 
     def pieces(self, schema: pa.Schema | None, tally: Counter[str]) -> list[Piece]:
         return []

@@ -62,6 +62,11 @@ class LogReader:
         """Once `blocks` has reached the end of the file: the bytes after the last whole message."""
         return len(self._pending)
 
+    def seek(self, messages: int, offset: int) -> None:
+        """To where an earlier reader of this log had got."""
+        self._file.seek(offset)
+        self.messages, self.offset, self._pending = messages, offset, self._pending[:0]
+
     def blocks(self, until_message: int = sys.maxsize) -> Iterator[list[Update]]:
         """Updates, a block at a time, until that many messages have been read in all or the file ends."""
         while self.messages < until_message:

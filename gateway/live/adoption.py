@@ -35,9 +35,11 @@ def _adopt(context: Context, lake: Lake) -> None:
             continue
         unsealed = [date for date in dates if not table.is_sealed(date)]
         last_times_ns = _last_times_ns(table)
-        # A sealed date may have come from an HDB, in another order, so it only lends its last time to the bars.
+        # A sealed date may have come from an HDB, in another order, so its rows are not taken for the log's.
         for date in [date for date in dates if date not in unsealed][-1:]:
-            state |= position_state(name, date, Position(last_time_ns=last_times_ns.get(date)))
+            state |= position_state(
+                name, date, Position(exported_seq=table.cursor(date), last_time_ns=last_times_ns.get(date))
+            )
         for date in unsealed:
             cursor = table.cursor(date)
             gaps_ns = [(gap.start_ns, gap.end_ns) for gap in lake.gaps(name) if (gap.date, gap.sink) == (date, "all")]

@@ -1,6 +1,6 @@
 """Where to resume in a log that may not hold the rows that we do: it lost some, or we did. No I/O."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,14 +28,14 @@ Rows = Callable[[], Iterable[Hashed]]
 @dataclass(frozen=True)
 class Resume:
     log_rows: int | None  # None if our place in the log cannot be found
-    maybe_skipped: bool = False  # the log changed further back than the rows that we still have
+    has_lost_rows: bool = False  # the log lacks the last row that we hold
+    maybe_skipped: bool = False  # it changed further back than the rows that we still have
 
 
-def hashed(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[Hashed]:
+def hashed(batches: Iterable[pa.RecordBatch], fields: Sequence[pa.Field]) -> Iterator[Hashed]:
     """A column that a batch lacks counts as null, as it does in the lake."""
     import polars as pl
 
-    fields = [field for field in schema if field.name != SEQ]
     kinds = [pa.string() if pa.types.is_dictionary(field.type) else field.type for field in fields]
     for batch in batches:
         if batch.num_rows:
@@ -48,30 +48,32 @@ def hashed(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[Has
             yield Hashed(batch[SEQ].to_numpy(), pl.DataFrame(pa.table(columns)).hash_rows().to_numpy())
 
 
-def find_resume(position: Position, held: Rows, logged: Rows, holds_all: bool) -> Resume:
+def find_resume(position: Position, held: Rows, logged: Rows, unfiltered: Rows, holds_all: bool) -> Resume:
     """How many log rows are accounted for. `held` starts at `position.whole_from`, or later unless `holds_all`.
 
-    The answer may pass the end of the log, if the last rows taken were filtered out; the caller caps it.
+    Our last row is sought in the `unfiltered` log, since the choice of symbols may have changed. The answer may pass
+    the end of the log, if the last rows taken were filtered out; the caller caps it.
     """
     first_seq = last = None
     for last in held():
         first_seq = int(last.numbers[0]) if first_seq is None else first_seq
     if position.log_rows is None:
-        return Resume(_after_same_row(last, logged()) if last else None if position.next_seq else 0)
+        return Resume(_after_same_row(last, unfiltered()) if last else None if position.next_seq else 0)
     offset = position.next_seq - position.log_rows
     if last is None or first_seq is None:
         if not holds_all and position.kept_seq:
             return Resume(position.log_rows, maybe_skipped=True)
         return Resume(_next_kept(logged(), position.whole_from[0], position.log_rows))
 
-    last_row, last_hash = int(last.numbers[-1]) - offset, last.hashes[-1]
-    if any(((rows.numbers == last_row) & (rows.hashes == last_hash)).any() for rows in logged()):
+    last_row, last_hash = int(last.numbers[-1]) - offset, int(last.hashes[-1])
+    if any(((rows.numbers == last_row) & (rows.hashes == last_hash)).any() for rows in unfiltered()):
         return Resume(_next_kept(logged(), last_row + 1, position.log_rows))
     from_row = position.whole_from[0] if holds_all else max(first_seq - offset, position.whole_from[0])
     matched = _last_matched(iter(held()), _from(logged(), from_row))
     if matched is None:
-        return Resume(from_row, maybe_skipped=from_row > position.whole_from[0])
-    return Resume(matched + 1)
+        return Resume(from_row, has_lost_rows=True, maybe_skipped=from_row > position.whole_from[0])
+    row, hash_ = matched
+    return Resume(row + 1, has_lost_rows=hash_ != last_hash)
 
 
 def _from(logged: Iterable[Hashed], row: int) -> Iterator[Hashed]:
@@ -93,8 +95,8 @@ def _after_same_row(held: Hashed, logged: Iterable[Hashed]) -> int | None:
     return found[:repeats][-1] + 1 if found else None
 
 
-def _last_matched(held: Iterator[Hashed], logged: Iterator[Hashed]) -> int | None:
-    """A log only ever loses its end, so the logged rows that we hold are in order among ours. Finds the last."""
+def _last_matched(held: Iterator[Hashed], logged: Iterator[Hashed]) -> tuple[int, int] | None:
+    """A log only ever loses its end, so the logged rows that we hold are in order among ours. Finds the last one."""
     matched, ours = None, next(held, None)
     for theirs in logged:
         while len(theirs.hashes):
@@ -108,6 +110,6 @@ def _last_matched(held: Iterator[Hashed], logged: Iterator[Hashed]) -> int | Non
             overlap = min(len(ours.hashes), len(theirs.hashes))
             differences = np.flatnonzero(ours.hashes[:overlap] != theirs.hashes[:overlap])
             same = int(differences[0]) if len(differences) else overlap
-            matched = int(theirs.numbers[same - 1])
+            matched = int(theirs.numbers[same - 1]), int(theirs.hashes[same - 1])
             ours, theirs = ours.after(same), theirs.after(same)
     return matched

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aggregations import BarEngine, BarError, BarSpec
+from gateway.conform import with_columns
 from gateway.errors import ConfigError
 from gateway.live.context import Context
 from gateway.live.entries import Entry, Label, time_span_ns
@@ -24,6 +25,7 @@ class _Running:
     table: str
     engine: BarEngine
     identity: dict[str, Any]
+    columns: list[str]
     # Where the journal says that this engine was, until it is back there: what it gives meanwhile is out already.
     saved: dict[str, Any] | None
     restored: bool = False
@@ -45,13 +47,13 @@ class LiveBars:
         """Each bar table's source."""
         return {name: settings.source(tables) for name, settings in self._context.settings.bars.items()}
 
-    def reset(self, table: str, schema: pa.Schema, tables: Sequence[str], *, as_saved: bool) -> list[BarEngine]:
+    def reset(self, table: str, columns: Sequence[str], tables: Sequence[str], *, as_saved: bool) -> list[BarEngine]:
         """Fresh engines for one table's bars. With `as_saved`, they stay silent until `resume`."""
         context, engines = self._context, []
         for name in (name for name, source in self.sources(tables).items() if source == table):
             spec = context.settings.bars[name].spec
             try:
-                spec.needed_columns(schema)
+                needed = spec.needed_columns(columns)
             except BarError as error:
                 raise ConfigError(f"bars.{name}: {error}") from None
             saved = context.journal.get(_CLOCK + name) if as_saved else None
@@ -62,7 +64,7 @@ class LiveBars:
                 context.with_lake(stored.check)
             engines.append(BarEngine(spec, context.timezone))
             with self._lock:
-                self._running[name] = _Running(name, table, engines[-1], spec.identity(), saved)
+                self._running[name] = _Running(name, table, engines[-1], spec.identity(), needed, saved)
         return engines
 
     def saved_clock_ns(self, table: str) -> int | None:
@@ -85,7 +87,7 @@ class LiveBars:
         with self._lock:
             for running in self._of(table):
                 now_ns = running.saved["now_ns"] if running.saved else time.time_ns()
-                entries += self._entries(running, running.engine.push(ticks, now_ns))
+                entries += self._entries(running, running.engine.push(with_columns(ticks, running.columns), now_ns))
                 self._note_tick(running)
         return entries
 

@@ -20,7 +20,7 @@ def wait_for_room(context: Context) -> None:
     A stalled Kinesis does not hold up a working lake: it skips what it lacks, and `_gaps` says so.
     """
     status = context.status
-    if status.journal_bytes < status.journal_max_bytes:
+    if status.journal_bytes < status.journal_max_bytes or context.journal.is_pinned:  # pinned, it frees nothing
         return
     state, status.feed_state = status.feed_state, "paused"
     kinesis, lake = status.sinks.get(KINESIS), status.sinks.get(LAKE)

@@ -28,6 +28,14 @@ class FeedError(TickgateError):
     """The tickerplant cannot be reached, or the connection to it is over. Connecting again may work."""
 
 
+class ClosedByPeer(FeedError):
+    pass
+
+
+class BufferFull(FeedError):
+    pass
+
+
 class LoginRefused(FeedError):
     exit_code = ConfigError.exit_code
 
@@ -82,8 +90,8 @@ class Connection(asyncio.BufferedProtocol):
         self._block_bytes -= size_bytes
         return block[:size_bytes]
 
-    def close(self, reason: str = "the connection was closed") -> None:
-        self._ended = self._ended or FeedError(f"{self._feed.address}: {reason}")
+    def close(self, reason: str = "the connection was closed", kind: type[FeedError] = FeedError) -> None:
+        self._ended = self._ended or kind(f"{self._feed.address}: {reason}")
         self._transport.abort()
         self._arrived.set()
 
@@ -107,7 +115,9 @@ class Connection(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.close(_describe(error) if isinstance(error, OSError) else "the tickerplant closed the connection")
+        self.close(
+            _describe(error) if isinstance(error, OSError) else "the tickerplant closed the connection", ClosedByPeer
+        )
 
     def get_buffer(self, size_hint: int) -> memoryview:
         if self._filled == len(self._buffer):
@@ -118,7 +128,9 @@ class Connection(asyncio.BufferedProtocol):
             self._buffer[: len(rest)] = rest
             self._start, self._filled = 0, len(rest)
             if self._block_bytes > self._feed.buffer_max and len(self._blocks) > 1:
-                self.close("more than feed.buffer_max was waiting, so tickgate let go to spare the tickerplant")
+                self.close(
+                    "more than feed.buffer_max was waiting, so tickgate let go to spare the tickerplant", BufferFull
+                )
         return self._buffer[self._filled :].data
 
     def buffer_updated(self, size_bytes: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from aggregations import BarError
 from gateway.backoff import Backoff
 from gateway.config import Settings
 from gateway.errors import TickgateError
@@ -75,7 +76,7 @@ def outlast(work: Callable[[], Result], status: Status, give_up: threading.Event
         try:
             result = work()
         except Exception as error:
-            if isinstance(error, LakeError | TickgateError | Stopped) or LAKE not in status.sinks:
+            if isinstance(error, LakeError | BarError | TickgateError | Stopped) or LAKE not in status.sinks:
                 raise
             sink, text = status.sinks[LAKE], summarize(error)
             if not failed:

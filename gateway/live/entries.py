@@ -29,6 +29,7 @@ class Label:
     first_seq: int | None = None
     next_seq: int | None = None  # past any rows at the end that were filtered out or rejected
     follows_seq: int = 0  # one past the last row of the table's entry before this
+    is_as_logged: bool = True  # whether `_seq` is the row's place in the log, as it is in an export
     bar_spec: dict[str, Any] | None = None  # what made these bars, and their key: the settings may since have changed
 
     def to_json(self) -> str:

@@ -11,7 +11,7 @@ from gateway.kdb import queries, values
 from gateway.kdb.values import MalformedError
 from gateway.live.adoption import adopt_lake
 from gateway.live.bars import LiveBars
-from gateway.live.connection import BLOCK_BYTES, Connection, FeedError, LoginRefused, connect
+from gateway.live.connection import BLOCK_BYTES, BufferFull, ClosedByPeer, Connection, FeedError, LoginRefused, connect
 from gateway.live.context import Context, Stopped
 from gateway.live.journal import JournalFull
 from gateway.live.session import Session
@@ -74,7 +74,11 @@ class Feed:
             await asyncio.to_thread(session.begin, subscription)
             status.feed_state = "live"
             log.info("live on %s for %s: %s", feed.address, session.intake.date, ", ".join(subscription.schemas))
-            await self._follow(connection, session)
+            try:
+                await self._follow(connection, session)
+            except (ClosedByPeer, BufferFull) as error:
+                session.parting = "overflow" if isinstance(error, BufferFull) else "closed"
+                raise
         finally:
             connection.close()
 

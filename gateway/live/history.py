@@ -1,12 +1,12 @@
 """Ticks already taken, read again: from the tickerplant's log, or from the lake and the journal."""
 
 import datetime as dt
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,38 +14,54 @@ import pyarrow as pa
 from gateway.kdb.decode import Update
 from gateway.kdb.log import LogError, LogReader
 from gateway.live.context import Context
-from gateway.live.position import Position, row_digest
+from gateway.live.position import Position, row_digest, stored_schema
 from gateway.live.subscription import WHOLE_LOG, LogPart
 from gateway.pieces import Piece, Unreadable
 from gateway.stamp import SEQ, Stamper
 
 
-class LogWalk(ExitStack):
-    """Walks one date's logs, counting each table's rows. Asked again, it goes on from where it stopped."""
+class _Place(NamedTuple):
+    messages: int
+    offset: int
+    file_bytes: int | None  # the file's size, if it was then read to its end
+    is_torn: bool
+
+
+class LogWalk:
+    """Walks one date's logs, counting each table's rows. Asked again, it goes on from where it stopped.
+
+    It keeps no file open in between, which on NFS is also what makes it see all that has been written.
+    """
 
     def __init__(self, context: Context) -> None:
-        super().__init__()
         self.rows: Counter[str] = Counter()
         self._context = context
-        self._readers: dict[Path, LogReader] = {}
-
-    def __enter__(self) -> Self:
-        return self
+        self._places: dict[Path, _Place] = {}
 
     def blocks(self, logs: Sequence[LogPart]) -> Iterator[list[tuple[Update, int]]]:
         """Updates, each with the number of its first row in its table."""
         for path, messages in logs:
-            if path not in self._readers:
-                self._readers[path] = self.enter_context(LogReader(path))
-            reader = self._readers[path]
-            for block in reader.blocks(messages):
-                self._context.check_running()
-                yield [(update, self._count(update)) for update in block]
+            with path.open("rb") as file:
+                file_bytes = os.fstat(file.fileno()).st_size
+            place = self._places.get(path)
+            if place and place.file_bytes == file_bytes:
+                continue
+            if place and (file_bytes < (place.file_bytes or place.offset) or messages < place.messages):
+                raise LogError(f"{path} has shrunk")
+            with LogReader(path) as reader:
+                if place:
+                    reader.seek(place.messages, place.offset)
+                for block in reader.blocks(messages):
+                    self._context.check_running()
+                    yield [(update, self._count(update)) for update in block]
             if reader.messages < messages != WHOLE_LOG:
                 raise LogError(f"{path} holds {reader.messages:,} messages, not the tickerplant's {messages:,}")
+            to_end = messages == WHOLE_LOG
+            is_torn = to_end and reader.torn_bytes > 0
+            self._places[path] = _Place(reader.messages, reader.offset, file_bytes if to_end else None, is_torn)
 
     def torn(self) -> Path | None:
-        return next((path for path, reader in self._readers.items() if reader.torn_bytes), None)
+        return next((path for path, place in self._places.items() if place.is_torn), None)
 
     def _count(self, update: Update) -> int:
         self.rows[update.table] += update.num_rows
@@ -67,8 +83,8 @@ def split_after(pieces: list[Piece], rows: int) -> tuple[list[Piece], list[Piece
 
 
 def ends_as(pieces: list[Piece], position: Position) -> bool:
-    """Whether these log rows end in the row that we took last."""
-    return row_digest(pieces[-1], pieces[-1].num_rows - 1) == position.last_row
+    """Whether these log rows end in the row that we took last. One that today's columns cannot name goes by count."""
+    return isinstance(pieces[-1], Unreadable) or row_digest(pieces[-1], pieces[-1].num_rows - 1) == position.last_row
 
 
 def logged_ticks(
@@ -79,26 +95,36 @@ def logged_ticks(
     Raises LogError, perhaps only after the last batch, if the log does not reach that position or disagrees with it.
     """
     assert context.subscription is not None
-    table, schema = stamper.table, context.subscription.schemas.get(stamper.table)
-    stamper.next_seq = 0
-    with LogWalk(context) as walk:
-        for block in walk.blocks(context.subscription.logs_for(date)):
-            for update, first_row in block:
-                if update.table != table or not update.num_rows:
-                    continue
-                pieces = update.pieces(schema, Counter())
-                if until is not None and (wanted := (until.log_rows or 0) - first_row) <= update.num_rows:
-                    pieces, _ = split_after(pieces, wanted)
-                    if not pieces or not ends_as(pieces, until):
-                        raise LogError(f"the log of {date} no longer holds the rows of {table} that it did")
-                for piece in pieces:
-                    ticks = stamper.stamp(piece, date, stamper.next_seq)
-                    stamper.rejects.clear()
-                    yield ticks
-                if until is not None and stamper.next_seq >= (until.log_rows or 0):
-                    return
+    table, schema = stamper.table, log_schema(context, stamper.table, date)
+    stamper.next_seq = kept_rows = 0
+    for block in LogWalk(context).blocks(context.subscription.logs_for(date)):
+        for update, first_row in block:
+            if update.table != table or not update.num_rows:
+                continue
+            pieces = update.pieces(schema, Counter())
+            is_last = until is not None and (until.log_rows or 0) - first_row <= update.num_rows
+            if until is not None and is_last:
+                pieces, _ = split_after(pieces, (until.log_rows or 0) - first_row)
+            for piece in pieces:
+                ticks = stamper.stamp(piece, date, stamper.next_seq)
+                stamper.rejects.clear()
+                kept_rows += ticks.num_rows
+                yield ticks
+            if until is not None and is_last:
+                has_all = kept_rows == until.kept_rows or until.log_rows != until.next_seq
+                if not (pieces and has_all and ends_as(pieces, until)):
+                    raise LogError(f"the log of {date} no longer gives the rows of {table} that it did")
+                return
     if until is not None:
         raise LogError(f"the log of {date} has fewer rows of {table} than it did")
+
+
+def log_schema(context: Context, table: str, date: dt.date) -> pa.Schema:
+    """What names the columns of a date's log: today's schema, unless the date had one that today's does not extend."""
+    assert context.subscription is not None
+    today, then = context.subscription.schemas.get(table, pa.schema([])), stored_schema(context.journal, table, date)
+    is_extended = then is None or today.names[: len(then)] == then.names
+    return today if then is None or is_extended or date == context.subscription.date else then
 
 
 def held_ticks(context: Context, table: str, date: dt.date, seqs: range) -> Iterator[pa.RecordBatch]:

@@ -8,22 +8,25 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gateway.config import TableSettings, is_table_name
 from gateway.kdb.decode import Update
 from gateway.live.bars import LiveBars
 from gateway.live.bound import wait_for_room
 from gateway.live.context import Context
-from gateway.live.entries import Entry, Label, time_span_ns
-from gateway.live.position import Position, position_state, row_digest, stored_position
+from gateway.live.entries import Entry, Label, time_column, time_span_ns
+from gateway.live.history import log_schema
+from gateway.live.position import Position, position_state, row_digest, schema_state, stored_position, stored_schema
 from gateway.pieces import Piece, Unreadable, rows_as_json
 from gateway.stamp import SEQ, Stamper
 from gateway.status import TableStatus
 from gateway.zones import midnight_ns
 from lake import Gap, Reject
 
-OPEN_DATE, ENDED, SCHEMA = "date", "ended/", "schema/"  # keys of the journal's state
+OPEN_DATE, ENDED = "date", "ended/"  # keys of the journal's state
 _ENTRY_BYTES = 2**25
+_SKEW_NS, _REAL_TIME_NS = 60 * 10**9, 3600 * 10**9  # how far a believable time runs ahead of the clock, or behind
 log = logging.getLogger(__name__)
 
 
@@ -37,15 +40,13 @@ class Intake:
         self.positions: dict[str, Position] = {}
         self.schemas: dict[str, pa.Schema] = {}  # raw, to name the columns of a log
         self._stampers: dict[str, Stamper] = {}
-        self._saved_schemas: dict[str, pa.Schema] = {}
+        self._saved_schemas: dict[tuple[str, dt.date | None], pa.Schema] = {}
         self._entries: list[Entry] = []
         self._rejects: list[Reject] = []
         self._gaps: list[Gap] = []
         self._state: dict[str, Any] = {}
         self._moved: set[str] = set()
-        self._unnumbered: set[int] = (
-            set()
-        )  # hashes of today's rejects that use no `_seq`, which each replay meets again
+        self._unnumbered: set[int] = set()  # hashes of today's rejects with no `_seq`, which each replay meets again
 
     @property
     def has_rows(self) -> bool:
@@ -61,21 +62,27 @@ class Intake:
             self._stampers[table] = Stamper(table, context.timezone, selection, self._stored_schema(table), tally)
         self._stampers[table].check_selection(raw.names)
         self._stampers[table].stamp(pa.RecordBatch.from_pylist([], raw), dt.date(2000, 1, 1), 0)
-        self._state |= self._schema_state(table)
+        self._save_schema(table, self.schema(table))
+
+    def names(self, table: str) -> list[str]:
+        return self._stampers[table].names
 
     def schema(self, table: str) -> pa.Schema:
         return self._stampers[table].schema
 
-    def scratch_stamper(self, table: str) -> Stamper:
+    def scratch_stamper(self, table: str, *, all_symbols: bool = False) -> Stamper:
         """Stamps as the table's own does, and leaves no trace."""
-        return Stamper(
-            table, self.context.timezone, self.context.settings.selection(table), self.schema(table), Counter()
-        )
+        selection = self.context.settings.selection(table)
+        selection = TableSettings(columns=selection.columns) if all_symbols else selection
+        return Stamper(table, self.context.timezone, selection, self.schema(table), Counter())
 
     def open_date(self, date: dt.date) -> None:
         if date != self.date:
             self._unnumbered.clear()
+            self._saved_schemas.clear()
         self.date = date
+        subscribed = self.context.subscription.schemas if self.context.subscription else {}
+        self.schemas |= {table: log_schema(self.context, table, date) for table in subscribed}
         self.positions = {
             table: stored_position(self.context.journal, table, date) or Position() for table in self.schemas
         }
@@ -93,6 +100,11 @@ class Intake:
 
     def take_update(self, update: Update) -> None:
         self.take(update.table, self.pieces_of(update))
+
+    def note_columns(self, update: Update) -> None:
+        """A column added upstream is named only in live messages, and the log's rows will need the name."""
+        if update.num_columns > len(self.schemas[update.table]):
+            self._learn_columns(update.table, update.pieces(self.schemas[update.table], Counter())[0])
 
     def take_undeclared(self, update: Update) -> None:
         """A table that the tickerplant did not have when we subscribed."""
@@ -124,7 +136,7 @@ class Intake:
         position = self.positions[table]
         if position.open_gap is None:
             start_ns = position.last_time_ns or midnight_ns(self.date, self.context.timezone)
-            self.move(table, replace(position, open_gap=(start_ns, reason)))
+            self.move(table, replace(position, open_gap=(start_ns, time.time_ns(), reason)))
             log.warning("%s on %s has a gap: %s", table, self.date, reason)
 
     def close_gaps(self) -> None:
@@ -133,10 +145,23 @@ class Intake:
         for table in self.positions:
             self._close_gap(table, end_ns)
 
+    def _close_gap_at(self, table: str, ticks: pa.RecordBatch) -> None:
+        """The first row stamped after the gap's start ends it. In real time, so that a late one cannot shrink it, no
+        sooner than when we were back."""
+        if (gap := self.positions[table].open_gap) is None:
+            return None
+        start_ns, found_ns, _ = gap
+        if (column := time_column(ticks.schema)) is None:
+            return self._close_gap(table, found_ns)
+        times_ns = ticks[column].view(pa.int64())
+        if later_ns := times_ns.filter(pc.greater_equal(times_ns, start_ns))[:1].to_pylist():
+            self._close_gap(table, found_ns if 0 < found_ns - later_ns[0] < _REAL_TIME_NS else later_ns[0])
+        return None
+
     def _close_gap(self, table: str, end_ns: int) -> None:
         position = self.positions[table]
         if position.open_gap is not None:
-            start_ns, reason = position.open_gap
+            start_ns, _, reason = position.open_gap
             start_ns, end_ns = sorted((start_ns, end_ns))
             self._gaps.append(Gap(self.date, table, "all", start_ns, end_ns, reason, position.next_seq))
             self.move(table, replace(position, open_gap=None, gaps_ns=[*position.gaps_ns, (start_ns, end_ns)]))
@@ -154,7 +179,9 @@ class Intake:
         if not (self._entries or self._rejects or self._gaps or self._state or self._moved):
             return
         for table in self._moved:
-            self._state |= position_state(table, self.date, self.positions[table]) | self._schema_state(table)
+            self._state |= position_state(table, self.date, self.positions[table])
+            self._save_schema(table, self.schema(table))
+            self._save_schema(table, self.schemas[table], self.date)
         ledgers = [Entry.of_records(records) for records in (self._rejects, self._gaps) if records and context.lake]
         deliverable = [entry for entry in self._entries if entry.label.sinks or entry.label.kind == "ticks"]
         context.journal.write([*ledgers, *deliverable], self._state | self.bars.state())
@@ -162,10 +189,15 @@ class Intake:
         self._entries, self._rejects, self._gaps, self._state, self._moved = [], [], [], {}, set()
         wait_for_room(context)
 
-    def _take_rows(self, table: str, piece: Piece) -> None:
-        stamper = self._stampers[table]
+    def _learn_columns(self, table: str, piece: Piece) -> None:
         if isinstance(piece, pa.RecordBatch) and piece.num_columns > len(self.schemas[table]):
             self.schemas[table] = piece.schema
+            if subscription := self.context.subscription:
+                subscription.schemas[table] = piece.schema
+
+    def _take_rows(self, table: str, piece: Piece) -> None:
+        stamper = self._stampers[table]
+        self._learn_columns(table, piece)
         ticks = stamper.stamp(piece, self.date, self.positions[table].next_seq)
         step = max(1, ticks.num_rows * _ENTRY_BYTES // max(1, ticks.get_total_buffer_size()))
         for first in range(0, ticks.num_rows, step):
@@ -180,12 +212,13 @@ class Intake:
 
     def _take_ticks(self, table: str, ticks: pa.RecordBatch, next_seq: int) -> None:
         span_ns, now_ns = time_span_ns(ticks), time.time_ns()
-        self._close_gap(table, span_ns[0] if span_ns else now_ns)
+        self._close_gap_at(table, ticks)
         position, seqs, sinks = self.positions[table], ticks[SEQ], self.context.sinks_for(table)
-        label = Label("ticks", table, self.date, sinks, span_ns, seqs[0].as_py(), next_seq, position.kept_seq)
-        position.kept_seq = seqs[-1].as_py() + 1
-        if span_ns:  # a time far ahead says nothing of where the feed is
-            position.last_time_ns = span_ns[1] if span_ns[1] < now_ns + 86_400 * 10**9 else position.last_time_ns
+        numbering = seqs[0].as_py(), next_seq, position.kept_seq, position.log_rows == position.next_seq
+        label = Label("ticks", table, self.date, sinks, span_ns, *numbering)
+        position.kept_seq, position.kept_rows = seqs[-1].as_py() + 1, position.kept_rows + ticks.num_rows
+        believable_ns = [time_ns for time_ns in span_ns or () if time_ns < now_ns + _SKEW_NS]
+        position.last_time_ns = max(believable_ns, default=position.last_time_ns)
         self._entries += [Entry(label, ticks), *self.bars.push(table, ticks)]
 
     def _take_unnumbered(self, table: str, piece: Unreadable) -> None:
@@ -202,17 +235,16 @@ class Intake:
 
     def _stored_schema(self, table: str) -> pa.Schema | None:
         """The journal's copy comes first, so that a restart need not wait for the lake."""
-        if saved := self.context.journal.get(SCHEMA + table):
-            return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(saved)))
-        lake_table = self.context.tick_table(table)
-        return self.context.with_lake(lake_table.schema) if lake_table else None
+        saved, lake_table = stored_schema(self.context.journal, table), self.context.tick_table(table)
+        if saved is not None or lake_table is None:
+            return saved
+        self.context.with_lake(lake_table.check)
+        return self.context.with_lake(lake_table.schema)
 
-    def _schema_state(self, table: str) -> dict[str, str]:
-        schema = self.schema(table)
-        if table in self._saved_schemas and self._saved_schemas[table].equals(schema):
-            return {}
-        self._saved_schemas[table] = schema
-        return {SCHEMA + table: schema.serialize().to_pybytes().hex()}
+    def _save_schema(self, table: str, schema: pa.Schema, date: dt.date | None = None) -> None:
+        if (table, date) not in self._saved_schemas or not self._saved_schemas[table, date].equals(schema):
+            self._saved_schemas[table, date] = schema
+            self._state |= schema_state(table, schema, date)
 
     def _report(self) -> None:
         status = self.context.status

@@ -63,6 +63,10 @@ class Journal:
             )
         self.last_id = max([self.last_id, *self.items("cursor/").values()])
 
+    @property
+    def is_pinned(self) -> bool:
+        return self._pins > 0
+
     def close(self) -> None:
         with self._changed:
             self._database.close()

@@ -10,7 +10,7 @@ import pyarrow as pa
 from gateway.live.journal import Journal
 from gateway.pieces import Piece, Unreadable
 
-_POSITION = "position/"
+_POSITION, _SCHEMA, _RAW_SCHEMA = "position/", "schema/", "raw schema/"  # keys of the journal's state
 
 
 @dataclass
@@ -22,11 +22,13 @@ class Position:
     log_rows: int | None = 0
     last_row: str | None = None  # the digest of the last of those rows
     kept_seq: int = 0  # one past the last row that was neither filtered out nor rejected
+    kept_rows: int = 0
+    exported_seq: int = 0  # the lake's cursor, if an export wrote this date before we came to it
     last_time_ns: int | None = None
     # From this log row and this `_seq` on, every logged row is among those held.
     whole_from: tuple[int, int] = (0, 0)
     gaps_ns: list[tuple[int, int]] = field(default_factory=list)
-    open_gap: tuple[int, str] | None = None  # its start and reason; the next row to arrive ends it
+    open_gap: tuple[int, int, str] | None = None  # its start, when it was found, and why; a later row ends it
 
 
 def stored_position(journal: Journal, table: str, date: dt.date) -> Position | None:
@@ -40,6 +42,24 @@ def stored_dates(journal: Journal, table: str) -> list[dt.date]:
 
 def position_state(table: str, date: dt.date, position: Position) -> dict[str, Any]:
     return {_key(table, date): vars(position)}
+
+
+def stored_schema(journal: Journal, table: str, date: dt.date | None = None) -> pa.Schema | None:
+    """A table's stamped schema or, given a date, the raw one that the tickerplant had then."""
+    saved = journal.get(_schema_key(table, date))
+    return None if saved is None else pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(saved)))
+
+
+def stored_tables(journal: Journal) -> list[str]:
+    return list(journal.items(_SCHEMA))
+
+
+def schema_state(table: str, schema: pa.Schema, date: dt.date | None = None) -> dict[str, Any]:
+    return {_schema_key(table, date): schema.serialize().to_pybytes().hex()}
+
+
+def _schema_key(table: str, date: dt.date | None) -> str:
+    return _SCHEMA + table if date is None else f"{_RAW_SCHEMA}{table}/{date}"
 
 
 def _key(table: str, date: dt.date) -> str:

@@ -34,7 +34,7 @@ def restore_bars(intake: Intake, *, as_saved: bool) -> None:
 
 def _restore(intake: Intake, table: str, as_saved: bool, use_logs: bool) -> None:
     context, bars, today = intake.context, intake.bars, intake.date
-    engines = bars.reset(table, intake.schema(table), list(intake.schemas), as_saved=as_saved)
+    engines = bars.reset(table, intake.names(table), list(intake.schemas), as_saved=as_saved)
     day_start_ns = midnight_ns(today, context.timezone)
     clock_ns = bars.saved_clock_ns(table)
     live_from_ns = day_start_ns if clock_ns is None else clock_ns - _REVISABLE_NS

@@ -10,6 +10,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from aggregations import BarError
 from gateway.backfill.bars import refresh_bars
 from gateway.backfill.history import History, LakeHistory, SourceHistory
 from gateway.backfill.reading import SourceTable
@@ -17,8 +18,9 @@ from gateway.kdb.log import read_log
 from gateway.live.bars import bar_entries
 from gateway.live.context import Context
 from gateway.live.entries import KINESIS
-from gateway.live.intake import ENDED, SCHEMA
-from gateway.live.position import stored_dates, stored_position
+from gateway.live.history import log_schema
+from gateway.live.intake import ENDED
+from gateway.live.position import stored_dates, stored_position, stored_tables
 from gateway.live.subscription import Subscription
 from gateway.pieces import Piece
 from gateway.sinks.delivery import Shutdown
@@ -27,6 +29,7 @@ from gateway.sources import Source
 from gateway.sources.source import Columns
 from gateway.zones import midnight_ns
 from lake import Lake
+from lake.errors import summarize
 
 _UPKEEP_EVERY_S = 120.0
 _NEAR_DAYS = 3  # no session reaches further
@@ -52,7 +55,10 @@ def look_after_lake(
         if is_last_round:
             return
         if time.monotonic() >= upkeep_at_s:
-            context.with_lake(lake.upkeep)
+            try:
+                lake.upkeep()
+            except Exception as error:  # tried only once, since a refusal to delete must not stop sealing
+                log.warning("lake upkeep failed, and will be tried again: %s", summarize(error))
             upkeep_at_s = time.monotonic() + _UPKEEP_EVERY_S
         drained.wait(0.25)
 
@@ -70,9 +76,12 @@ def _seal(context: Context, lake: Lake, sink: DeltaSink, shutdown: Shutdown, dat
             now_ns, newest_ns = time.time_ns(), sink.newest_ns.get(source, 0)
             live_at_ns = max(min(now_ns, day_end_ns) + settings.spec.grace_ns, min(now_ns, newest_ns))
             announce = partial(_announce, context, shutdown, name) if KINESIS in context.sinks_for(name) else None
-            refresh_bars(lake, name, settings, context.timezone, date, history, live_at_ns, announce)
+            try:
+                refresh_bars(lake, name, settings, context.timezone, date, history, live_at_ns, announce)
+            except BarError as error:
+                log.error("the bars of %s in %s stay as they were made live: %s", date, name, error)
         bar_table.compact(date)
-    for name in context.journal.items(SCHEMA):
+    for name in stored_tables(context.journal):
         if (table := context.tick_table(name)) and stored_position(context.journal, name, date):
             table.seal(date)
 
@@ -87,7 +96,7 @@ def _history(context: Context, lake: Lake, subscription: Subscription, table: st
     if context.tick_table(table):
         return LakeHistory(lake, table)
     near = [taken for taken in stored_dates(context.journal, table) if abs((taken - date).days) <= _NEAR_DAYS]
-    logs = _TakenLogs(subscription, near)
+    logs = _TakenLogs(subscription, {taken: log_schema(context, table, taken) for taken in near})
     history = SourceHistory(SourceTable(logs, table, context.timezone, context.settings.selection(table)))
     if date in logs.dates(table):
         return history
@@ -98,19 +107,19 @@ def _history(context: Context, lake: Lake, subscription: Subscription, table: st
 class _TakenLogs(Source):
     """The tickerplant's logs of the dates that we took, for a lake that keeps bars without their ticks."""
 
-    def __init__(self, subscription: Subscription, dates: list[dt.date]) -> None:
+    def __init__(self, subscription: Subscription, schemas: dict[dt.date, pa.Schema]) -> None:
         super().__init__("the tickerplant's logs")
-        self._subscription, self._dates = subscription, dates
+        self._subscription, self._schemas = subscription, schemas
 
     def tables(self) -> list[str]:
         return list(self._subscription.schemas)
 
     def dates(self, table: str) -> list[dt.date]:
-        return [date for date in self._dates if self._subscription.find_logs(date)]
+        return [date for date in self._schemas if self._subscription.find_logs(date)]
 
     def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
         for part in self._subscription.find_logs(date):
-            yield from read_log(part.path, table, self._subscription.schemas[table], tally)
+            yield from read_log(part.path, table, self._schemas[date], tally)
 
     def estimate_rows(self, table: str, date: dt.date) -> int:
         return 0

@@ -2,18 +2,16 @@
 
 import datetime as dt
 import time
-from contextlib import suppress
 
 from gateway.kdb import values
 from gateway.kdb.decode import Call, Update, frame_events, unknown_call
 from gateway.kdb.kernels import Bytes
-from gateway.kdb.log import LogError
 from gateway.live.bars import LiveBars
-from gateway.live.catch_up import ONE_DAY, CatchUp
-from gateway.live.connection import FeedError
+from gateway.live.catch_up import ONE_DAY, CatchUp, Parting
 from gateway.live.context import Context
+from gateway.live.follower import Follower
 from gateway.live.intake import Intake
-from gateway.live.subscription import Subscription, describe_log_error, ended_date
+from gateway.live.subscription import Subscription, ended_date
 
 _GAP_OPEN_S = 10.0  # how long a quiet table's gap waits for a tick to end it
 
@@ -23,72 +21,73 @@ class Session:
 
     def __init__(self, context: Context) -> None:
         self.intake = Intake(context, LiveBars(context))
+        self.parting: Parting = "unknown"
         self._catch_up = CatchUp(self.intake)
-        self._follows_log = False
+        self._subscription: Subscription
+        self._follower: Follower | None = None
         self._live_since_s = 0.0
 
     def begin(self, subscription: Subscription) -> None:
-        self._catch_up.run(subscription)
-        self._follows_log, self._live_since_s = subscription.upstream_log_dir is not None, time.monotonic()
+        parting, self.parting, self._subscription = self.parting, "unknown", subscription
+        self._catch_up.run(subscription, parting)
+        self._live_since_s = time.monotonic()
+        self._follow_if_unsynced()
 
     def take(self, frames: Bytes, pinged_at_s: float) -> list[int]:
         """Journals these messages. Gives the IPC kinds of those that were not updates."""
-        kinds, is_logged_ahead = [], False
+        kinds = []
         for events in frame_events(frames):
             for event in events:
-                if not isinstance(event, Call):
-                    is_logged_ahead |= not self._take_update(event)
-                    continue
-                kinds.append(event.kind)
-                if event.kind == values.RESPONSE:
-                    self._run_clocks_on(pinged_at_s)
-                elif ended := ended_date(event.value):
-                    self._end_date(ended)
-                    is_logged_ahead = False
-                elif event.kind == values.ASYNC and values.items(event.value)[:1] != ["endofperiod"]:
-                    self.intake.take_update(unknown_call(event))
+                if isinstance(event, Call):
+                    kinds.append(event.kind)
+                    self._take_call(event, pinged_at_s)
+                elif not (self._follower and self._follower.claims(event)):
+                    self._take_update(event)
+            if self._follower:
+                self._follower.read()
             self.intake.commit()
-        if is_logged_ahead:
-            self._follow_log()
         return kinds
 
     def finish(self) -> None:
+        if self._follower:
+            self._follower.read(patience_s=0)
         self.intake.close_gaps()
         self.intake.commit()
-        self._catch_up.close()
 
-    def _take_update(self, update: Update) -> bool:
-        """False if its rows are to be taken from the log instead."""
-        intake, position = self.intake, self.intake.positions.get(update.table)
-        if self._follows_log and position and position.log_rows is not None and update.num_rows:
-            return False
-        if position is None and update.num_rows:
-            if intake.context.settings.feed.tables:
-                return True  # sent to every subscriber, though we did not ask for it
-            intake.take_undeclared(update)
-        else:
-            intake.take_update(update)
-        return True
+    def _follow_if_unsynced(self) -> None:
+        is_unsynced = self._subscription.is_unsynced
+        self._follower = Follower(self.intake, self._catch_up, self._subscription) if is_unsynced else None
 
-    def _follow_log(self) -> None:
-        try:
-            self._catch_up.follow()
-        except (LogError, OSError) as error:
-            raise FeedError(describe_log_error(error)) from None
+    def _take_update(self, update: Update) -> None:
+        if update.table in self.intake.positions or not update.num_rows:
+            self.intake.take_update(update)
+        elif not self.intake.context.settings.feed.tables:  # else it was sent to everyone, though we did not ask
+            self.intake.take_undeclared(update)
+
+    def _take_call(self, call: Call, pinged_at_s: float) -> None:
+        if call.kind == values.RESPONSE:
+            self._run_clocks_on(pinged_at_s)
+        elif ended := ended_date(call.value):
+            self._end_date(ended)
+        elif values.items(call.value)[:1] == ["endofperiod"]:
+            if self._follower:
+                self._follower.expect_new_logs()
+        elif call.kind == values.ASYNC:
+            self.intake.take_update(unknown_call(call))
 
     def _end_date(self, ended: dt.date) -> None:
         if ended >= self.intake.date:
-            if self._follows_log and any(position.log_rows is not None for position in self.intake.positions.values()):
-                self._follow_log()
+            if self._follower:
+                self._follower.finish_date()
             self._catch_up.end_date(ended + ONE_DAY)
+            self._follow_if_unsynced()
 
     def _run_clocks_on(self, pinged_at_s: float) -> None:
         """The reply comes in its turn, so all that was published before the ping has been taken."""
         intake = self.intake
-        if self._follows_log:
-            with suppress(FeedError):  # a new day's log may not be there yet
-                self._follow_log()
+        if self._follower:
+            self._follower.read()
         if pinged_at_s - self._live_since_s > _GAP_OPEN_S:
-            self.intake.close_gaps()
+            intake.close_gaps()
         whole = [table for table, position in intake.positions.items() if position.open_gap is None]
         intake.add(intake.bars.run_on(whole, pinged_at_s))

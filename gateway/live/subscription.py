@@ -18,7 +18,7 @@ from gateway.kdb.values import Atom, Dictionary, QError, Symbol, Vector, items
 from gateway.live.connection import Connection, FeedError
 from gateway.sources.logs import find_logs, logs_of_date
 
-WHOLE_LOG = sys.maxsize  # TorQ's count for a closed log too
+WHOLE_LOG = sys.maxsize
 
 
 class LogPart(NamedTuple):
@@ -28,13 +28,21 @@ class LogPart(NamedTuple):
 
 @dataclass(frozen=True)
 class Subscription:
-    """What the tickerplant said as it subscribed us. Its live messages begin where `logs` end."""
+    """What the tickerplant said as it subscribed us. Unless `is_unsynced`, its live messages begin where `logs` end."""
 
     date: dt.date
     schemas: dict[str, pa.Schema]
     logs: list[LogPart]
     segmented: bool = False
     upstream_log_dir: Path | None = None  # for a chained tickerplant, which has no log: its primary's
+
+    @property
+    def is_unsynced(self) -> bool:
+        """Whether there are logs, but no count to say where in them the live messages begin.
+
+        TorQ gives counts, but they run ahead after a period has rolled, and are its parent's on a chained one.
+        """
+        return self.segmented or self.upstream_log_dir is not None
 
     def logs_for(self, date: dt.date) -> list[LogPart]:
         """A date's logs in replay order. Raises LogError if there are none."""
@@ -69,11 +77,8 @@ class Subscription:
         if self.segmented:
             folder = _redated(today.parent, self.date, date)
             paths = logs_of_date(folder, date) if folder.is_dir() else []
-            if date != self.date:
-                return [LogPart(path) for path in paths]
-            # TorQ can be set to name only the current period's logs, but rows are counted from the start of the day.
-            named = [paths.index(part.path) for part in self.logs if part.path in paths]
-            return [*map(LogPart, paths[: min(named, default=0)]), *self.logs]
+            unlisted = [part.path for part in self.logs if date == self.date and part.path not in paths]
+            return [LogPart(path) for path in (*paths, *dict.fromkeys(unlisted))]  # reading those says what is wrong
         if date == self.date:
             return self.logs
         past = _redated(today, self.date, date)
@@ -82,17 +87,20 @@ class Subscription:
 
 async def subscribe(connection: Connection, feed: FeedSettings, timezone: str) -> Subscription:
     """Subscribes to whole tables: a filter at the tickerplant would part its messages from its log."""
-    segmented = await connection.request(queries.KIND) in ("segmented", "chained")
+    is_torq = await connection.request(queries.KIND) in ("segmented", "chained")
     directory = await connection.request(queries.DIRECTORY)
-    query = queries.SUBSCRIBE_SEGMENTED if segmented else queries.SUBSCRIBE
+    query = queries.SUBSCRIBE_SEGMENTED if is_torq else queries.SUBSCRIBE
     reply = await connection.request([query, Vector(types.SYMBOL, feed.tables or [])])
     pairs, logs, date = _parts_of(reply, feed)
     base = Path(directory) if isinstance(directory, str) else Path()
-    parts = [
-        LogPart(_here(base / name.removeprefix(":"), feed.log_dir, segmented), count.value)
+    said = [
+        LogPart(base / name.removeprefix(":"), count.value)
         for count, name in logs
         if isinstance(count, Atom) and count.value >= 0 and isinstance(name, Symbol) and name
     ]
+    # TorQ's older chained tickerplant answers the same way, but keeps one flat log.
+    segmented = is_torq and any(log_date(part.path.parent) for part in said)
+    parts = [LogPart(_here(path, feed.log_dir, segmented), messages) for path, messages in said]
     upstream = None if parts else feed.log_dir
     paths = find_logs(upstream)[0] if upstream and upstream.is_dir() else [part.path for part in parts]
     today = _as_date(date) or max(

@@ -51,10 +51,13 @@ class DeltaSink:
     def _append(self, name: str, date: dt.date, entries: list[Entry]) -> None:
         table = self._lake.ticks(name, self._context.timezone)
         first, last = entries[0].label, entries[-1].label
-        if first.follows_seq and (cursor := table.cursor(date)) < first.follows_seq:
+        is_renumbered = not all(entry.label.is_as_logged for entry in entries)
+        cursor = table.cursor(date) if first.follows_seq or is_renumbered else 0
+        # An export's cursor counts its source's rows. Trimming ours to it is right only if ours are numbered alike.
+        if cursor < first.follows_seq or (is_renumbered and cursor > (first.first_seq or 0) and table.is_sealed(date)):
             raise ConfigError(
-                f"{table.uri} has {cursor:,} rows of {date}, but the state folder delivered {first.follows_seq:,}: "
-                f"if the lake was moved or emptied, remove {self._context.settings.state_dir} and start again"
+                f"{table.uri} has {cursor:,} rows of {date}, not the {first.follows_seq:,} that were delivered: it has "
+                f"been emptied or replaced, so remove {self._context.settings.state_dir} and start again"
             )
         if name not in self._epochs:  # of two daemons, the one that started later goes on
             self._epochs[name] = max(self._started_ns, table.writer_epoch() + 1)

@@ -192,7 +192,9 @@ def _check(chaos, aws, folder):
     missing = set(np.setdiff1d(np.arange(chaos.rows), rows, assume_unique=True).tolist()).difference(*chaos.unlogged)
     assert not missing, f"the lake lacks {len(missing)} logged rows, from {min(missing)}"
     assert ticks.select(pl.col("_seq") == pl.int_range(pl.len()).over("date")).to_series().all(), "_seq has holes"
-    assert gateway.delta("_gaps") is None and gateway.row_count("_rejects") == chaos.done["bad_message"]
+    gap_dates = set(gateway.read("_gaps")["date"]) if gateway.delta("_gaps") else set()
+    assert gap_dates <= {LOSSY_DAY}, "a gap was recorded on a day whose log is whole"
+    assert gateway.row_count("_rejects") == chaos.done["bad_message"]
 
     def tickgate(*arguments):
         command = [sys.executable, "-m", "gateway", *map(str, arguments), "--config", gateway.config]
@@ -204,9 +206,9 @@ def _check(chaos, aws, folder):
     tickgate("export", f"{gateway.settings['lake']['uri']}/trade", "--lake", folder / "backfill")
     for name in BARS:
         key = ["date", "sym", "start_ns", "end_ns", "trades"]
-        assert gateway.read(name).sort(key).equals(pl.read_delta(folder / "backfill" / name).sort(key)), (
-            f"{name} differs"
-        )
+        live, backfilled = gateway.read(name).sort(key), pl.read_delta(folder / "backfill" / name).sort(key)
+        flagged = live.with_columns(pl.col("partial") & ~pl.col("date").is_in(gap_dates))
+        assert flagged.equals(backfilled), f"{name} differs"
 
     records = aws.read_records(gateway.settings["kinesis"]["stream"])
     ids = {"_table": pl.String, "date": pl.Date, "_seq": pl.Int64}

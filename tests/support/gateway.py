@@ -54,9 +54,12 @@ class Gateway:
         if error_type:
             print(self.stderr[-6000:])
 
+    def write_config(self):
+        self.config.write_text(to_toml(self.settings))
+
     def start(self, sabotage=None):
         """`sabotage` is for tests/support/sabotage.py."""
-        self.config.write_text(to_toml(self.settings))
+        self.write_config()
         program = ["tests.support.sabotage", sabotage] if sabotage else ["gateway"]
         with self._log.open("a") as log:
             self._log_start = log.tell()

@@ -38,6 +38,11 @@ def trades(first, count, *, symbols=("AAA", "BBB", "CCC"), start_ns=OPEN_NS, ste
     return pa.record_batch(columns, schema=SCHEMAS["trade"])
 
 
+def upto(count):
+    """The sizes of the first `count` trades."""
+    return list(range(1, count + 1))
+
+
 def wait_until(condition, what="the condition", timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):

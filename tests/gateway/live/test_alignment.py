@@ -35,7 +35,13 @@ def test_however_a_log_is_cut_and_regrown_each_kept_row_is_taken_once(rounds, he
         log = log[: max(0, len(log) - lost)] + list(range(made + 1, made + missed + 1))
         made += missed
         kept = [(row, value) for row, value in enumerate(log) if value % drop_every]
-        resume = find_resume(position, rows(held, held_batch), rows(kept, log_batch), holds_all=True)
+        resume = find_resume(
+            position,
+            rows(held, held_batch),
+            rows(kept, log_batch),
+            rows(list(enumerate(log)), log_batch),
+            holds_all=True,
+        )
         position.log_rows = min(resume.log_rows, len(log))
         for value in log[position.log_rows :]:
             take(value)
@@ -45,9 +51,11 @@ def test_however_a_log_is_cut_and_regrown_each_kept_row_is_taken_once(rounds, he
 
 def test_a_log_that_changed_before_the_rows_still_held_is_a_possible_gap():
     held, logged = rows([(8, 8), (9, 9)], 9), rows([(row, 100 + row) for row in range(20)], 9)
-    assert find_resume(Position(10, 10, kept_seq=10), held, logged, holds_all=False) == Resume(8, maybe_skipped=True)
+    assert find_resume(Position(10, 10, kept_seq=10), held, logged, logged, holds_all=False) == Resume(
+        8, True, maybe_skipped=True
+    )
 
 
 def test_after_a_gap_identical_rows_are_counted():
     held, logged = rows([(0, 1), (1, 7), (2, 7)], 9), rows(list(enumerate([1, 2, 3, 7, 7, 7, 8])), 2)
-    assert find_resume(Position(3, None), held, logged, holds_all=True) == Resume(5)
+    assert find_resume(Position(3, None), held, logged, logged, holds_all=True) == Resume(5)

@@ -19,13 +19,9 @@ from gateway.kdb import types
 from gateway.kdb.values import Symbol, Table, Vector
 from tests.support.aws import first_deliveries
 from tests.support.gateway import ROOT, assert_bars_match_ticks
-from tests.support.tickerplant import DATE, OPEN_NS, trades
+from tests.support.tickerplant import DATE, OPEN_NS, trades, upto
 
 DAY = dt.timedelta(days=1)
-
-
-def upto(count):
-    return list(range(1, count + 1))
 
 
 def sent_ids(aws, kinesis):
@@ -203,7 +199,7 @@ def test_a_log_that_loses_rows_skips_none_of_its_new_ones(plant, make_gateway, a
         gateway.wait_for(lambda rows=rows: gateway.status()["tables"].get("trade", {}).get("next_seq") == rows)
     gateway.stop()
     assert sent_ids(aws, kinesis) == [(DATE, n, n + 1) for n in range(rows)]
-    assert "has a gap" not in gateway.stderr
+    assert ("has a gap" in gateway.stderr) != is_watching  # away, it cannot know what else the log lost
     if lake is not None:
         assert gateway.sizes() == upto(rows)
 

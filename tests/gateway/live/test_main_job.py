@@ -15,13 +15,9 @@ import pytest
 
 from tests.support.aws import first_deliveries
 from tests.support.gateway import ROOT, assert_bars_match_ticks
-from tests.support.tickerplant import DATE, MANUAL_TIMER_S, OPEN_NS, trades, wait_until
+from tests.support.tickerplant import DATE, MANUAL_TIMER_S, OPEN_NS, trades, upto, wait_until
 
 NEXT_DATE = DATE + dt.timedelta(days=1)
-
-
-def upto(count):
-    return list(range(1, count + 1))
 
 
 def tickgate(*arguments, **options):
