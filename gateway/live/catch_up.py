@@ -9,6 +9,7 @@ from typing import Literal
 
 from gateway.kdb.decode import Update
 from gateway.kdb.log import LogError
+from gateway.live.connection import FeedError
 from gateway.live.history import LogWalk, ends_as, split_after
 from gateway.live.intake import OPEN_DATE, Intake
 from gateway.live.realign import realign
@@ -33,6 +34,7 @@ class CatchUp:
         self._bars_date: dt.date | None = None  # how far the bar engines have been fed
         self._expects_logs = not intake.context.settings.feed.allow_gaps
         self._parting: Parting = "unknown"
+        self._shapes_asked_about: set[tuple[str, int]] = set()
         self._subscription: Subscription
 
     def run(self, subscription: Subscription, parting: Parting) -> None:
@@ -130,6 +132,15 @@ class CatchUp:
         if intake.date != self._subscription.date and (torn := self.walk.torn()):
             log.warning("%s ends in a torn message, which was left out", torn)
 
+    def _may_have_new_column(self, update: Update) -> bool:
+        """A log that we follow runs ahead of the socket, and names no columns. Subscribing again may name them."""
+        shape = update.table, update.num_columns
+        is_wider = update.num_columns > len(self._intake.schemas[update.table])
+        if not (is_wider and self._subscription.is_unsynced) or shape in self._shapes_asked_about:
+            return False
+        self._shapes_asked_about.add(shape)
+        return True
+
     def _take(self, block: list[tuple[Update, int]], suspects: set[str], trusted: set[str]) -> None:
         """Takes the rows past each table's position, unless the row just before is not the one that we took last."""
         intake = self._intake
@@ -140,6 +151,8 @@ class CatchUp:
             if not update.num_rows or position is None or position.log_rows is None or table in suspects:
                 continue
             held_rows = position.log_rows - first_row
+            if held_rows < update.num_rows and self._may_have_new_column(update):
+                raise FeedError(f"the log has more columns for {table} than the subscription named")
             if held_rows <= update.num_rows:
                 held, new = split_after(intake.pieces_of(update), held_rows)
                 if held and table not in trusted and not ends_as(held, position):

@@ -33,7 +33,6 @@ class Follower:
         self._latest[update.table] = update
         if not position.log_rows:
             self._unlogged.setdefault(update.table, (time.monotonic(), []))[1].append(update)
-        self._intake.note_columns(update)
         return True
 
     def expect_new_logs(self) -> None:

@@ -101,11 +101,6 @@ class Intake:
     def take_update(self, update: Update) -> None:
         self.take(update.table, self.pieces_of(update))
 
-    def note_columns(self, update: Update) -> None:
-        """A column added upstream is named only in live messages, and the log's rows will need the name."""
-        if update.num_columns > len(self.schemas[update.table]):
-            self._learn_columns(update.table, update.pieces(self.schemas[update.table], Counter())[0])
-
     def take_undeclared(self, update: Update) -> None:
         """A table that the tickerplant did not have when we subscribed."""
         for piece in self.pieces_of(update):
@@ -190,6 +185,7 @@ class Intake:
         wait_for_room(context)
 
     def _learn_columns(self, table: str, piece: Piece) -> None:
+        """A column added upstream is named only in live messages, and the log's rows will need the name."""
         if isinstance(piece, pa.RecordBatch) and piece.num_columns > len(self.schemas[table]):
             self.schemas[table] = piece.schema
             if subscription := self.context.subscription:

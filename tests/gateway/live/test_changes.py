@@ -33,7 +33,7 @@ def test_torqs_counts_are_not_trusted(make_plant, make_gateway):
     plant.end_of_day()
     gateway.wait_until_sealed(DATE)
     assert gateway.sizes() == upto(90) and gateway.read()["venue"].null_count() == 60
-    assert gateway.delta("_gaps") is None and gateway.status()["reconnects"] == 0
+    assert gateway.delta("_gaps") is None and gateway.delta("_rejects") is None
 
 
 def test_a_table_that_torq_does_not_log_is_taken_from_the_socket(make_plant, make_gateway):
