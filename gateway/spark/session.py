@@ -55,7 +55,7 @@ def cause_of(error: Exception) -> str:
 def _start(master: str | None, settings: dict[str, str]) -> "SparkSession":
     from pyspark.sql import SparkSession
 
-    builder = SparkSession.Builder().appName("tickgate").config("spark.ui.showConsoleProgress", "false")
+    builder = SparkSession.Builder().appName("tickgate")
     # spark-submit and Databricks start Python with the way to a session that they have already configured.
     is_submitted = bool(os.environ.keys() & {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"})
     if master and master.startswith("sc://"):
@@ -64,7 +64,7 @@ def _start(master: str | None, settings: dict[str, str]) -> "SparkSession":
         if not has_java():
             raise UsageError("--engine spark needs Java 17 or later: install it, or set JAVA_HOME")
         master = master or "local[*]"
-        builder = builder.master(master)
+        builder = builder.master(master).config("spark.ui.showConsoleProgress", "false")
         if master.startswith("local"):
             os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
