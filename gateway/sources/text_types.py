@@ -64,6 +64,9 @@ class TextTypes:
             return to_numbers(text, mark, whole=name == roles.size, identifiers=False)
         if known == pa.string():
             return text
+        if is_price(name, roles) and (known == pa.float64() or (not quoted and _has_number(text))):
+            # One #DIV/0! must not make the lake's bids text for good.
+            return to_numbers(text, mark, whole=False, identifiers=False)
         if not pc.max(pc.binary_length(text)).as_py():
             return pa.nulls(len(text))
         numeric = known in (pa.int64(), pa.float64())
@@ -88,6 +91,10 @@ def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType:
         items = [kind.value_type for kind in (first, second) if kind.value_type != pa.null()] or [pa.null()]
         return pa.list_(_wider(items[0], items[-1]))
     return first if first == second else pa.string()
+
+
+def _has_number(text: pa.Array) -> bool:
+    return bool(pc.match_substring_regex(text, r"^\s*[-+]?\d+([.,]\d+)?\s*$").true_count)
 
 
 def _has_nan(column: pa.Array) -> bool:

@@ -244,3 +244,10 @@ def test_a_file_with_seq_but_no_nanoseconds_is_like_any_other(save, time):
     ticks = read(save(f"date,time,sym,price,size,_seq\n2024-01-02,{time},A,1,1,77\n"))
     assert ticks["time"].to_pylist() == [dt.datetime(2024, 1, 2, 9, 30)]
     assert ticks["_seq_"].to_pylist() == [77]
+
+
+def test_a_bad_cell_among_bids_is_refused_and_does_not_make_them_text(save):
+    rows = "time,sym,bid,open\n2024-01-02T09:30:00,A,1.5,yes\n2024-01-02T09:30:01,A,{},no\n"
+    assert read(save(rows.format("2"))).select(["bid", "open"]).to_pydict() == {"bid": [1.5, 2], "open": ["yes", "no"]}
+    with pytest.raises(TickgateError, match="line 3: '#DIV/0!' is not a number"):
+        read(save(rows.format("#DIV/0!")))
