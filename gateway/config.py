@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import re
 import tomllib
 import zoneinfo
@@ -111,7 +112,7 @@ class TableSettings(_Section):
 
 
 class _SinkSettings(_Section):
-    tables: list[TableName] | None = None
+    tables: list[TableName] | None = Field(default=None, min_length=1)
 
     def takes(self, table: str) -> bool:
         return self.tables is None or table in self.tables
@@ -216,7 +217,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     ]
     for section, key in paths:
         if isinstance(section, dict) and isinstance(section.get(key), str) and "://" not in section[key]:
-            section[key] = str(path.absolute().parent / Path(section[key]).expanduser())
+            section[key] = str(path.absolute().parent / Path(os.path.expandvars(section[key])).expanduser())
     return given
 
 
@@ -248,6 +249,11 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 def _describe(detail: Mapping[str, Any]) -> str:
     location = [str(part) for part in detail["loc"] if part != "[key]"]
     key = ".".join(location)
+    if detail["type"] == "extra_forbidden" and len(location) > 1 and location[-1] in ("state_dir", "journal_max"):
+        return f"{key}: {location[-1]} belongs at the top of the file, above the first [section]"
+    if detail["type"] in ("model_type", "dict_type") and location[-1] != "storage_options":
+        form = f"[{location[0]}.NAME]" if location[0] in ("bars", "tables") else f"[{location[0]}]"
+        return f"{key}: write these settings as a section, under {form}"
     if detail["type"] == "extra_forbidden":
         return _unknown(key, _keys_under(location[0] if len(location) > 1 else None))
     if detail["type"] == "missing":

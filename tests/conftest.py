@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.aws import moto_server
+from tests.support.fault_proxy import FaultProxy
+
 # Whatever the developer's own AWS set-up, no test can reach past loopback. Child processes inherit this.
 os.environ.pop("AWS_PROFILE", None)
 os.environ.pop("AWS_SESSION_TOKEN", None)
@@ -29,3 +32,24 @@ def samples():
     if not os.environ.get("TICKGATE_SAMPLES"):
         pytest.skip("TICKGATE_SAMPLES is not set")
     return Path(os.environ["TICKGATE_SAMPLES"]).resolve()
+
+
+@pytest.fixture(scope="module")
+def aws():
+    with moto_server() as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(aws):
+    with FaultProxy(aws.url) as running:
+        yield running
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Spark's tests share one cluster, so they go to one worker; first, since they are the longest run."""
+    for item in items:
+        if item.get_closest_marker("spark"):
+            item.add_marker(pytest.mark.xdist_group("spark"))
+    items.sort(key=lambda item: item.get_closest_marker("spark") is None)

@@ -12,6 +12,9 @@ def check_settings(settings: Settings) -> None:
         raise ConfigError("feed.address is missing: set it, or give --feed HOST:PORT")
     if settings.feed.timezone is None and settings.lake is None:
         raise no_timezone()
+    for name, bars in settings.bars.items():
+        if bars.table and settings.feed.tables and bars.table not in settings.feed.tables:
+            raise ConfigError(f"bars.{name}.table: {bars.table} is not among feed.tables; add it there")
 
 
 def no_timezone() -> ConfigError:

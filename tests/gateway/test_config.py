@@ -44,6 +44,9 @@ def test_paths_follow_the_file_and_flags_beat_the_environment(tmp_path, monkeypa
         ('[lake]\nuri = "x"\ncommit_every = 5', "lake.commit_every: must be a duration"),
         ('[kinesis]\nstream = "x"\nformat = "csv"', "'jsonl', 'jsonl.gz' or 'json'"),
         ("[kinesis]\nlanes = 4", "kinesis.stream is missing"),
+        ('[bars]\nwindow = "1m"', "under [bars.NAME]"),
+        ('lake = "x"', "under [lake]"),
+        ('[feed]\njournal_max = "1GB"', "top of the file"),
         ("[feed", "not valid TOML"),
     ],
 )

@@ -6,19 +6,13 @@ import cfnlint.api
 import pytest
 
 from lake import Lake
-from tests.support.aws import REGION, first_deliveries, moto_server
+from tests.support.aws import REGION, first_deliveries
 from tests.support.fault_proxy import FaultProxy
 from tests.support.gateway import Gateway
 from tests.support.tickerplant import DATE, RunningTickerplant, trades
 
 TEMPLATE = (Path(__file__).parents[2] / "infra/cloudformation/tickgate.yaml").read_text()
 ACCOUNT = "123456789012"  # moto's
-
-
-@pytest.fixture(scope="module")
-def aws():
-    with moto_server() as server:
-        yield server
 
 
 def deploy(aws, name, **parameters):

@@ -12,8 +12,6 @@ import pytest
 from lake import Gap, Lake, LakeError, RivalWriter
 from lake.errors import summarize
 from lake.files import DatedFiles
-from tests.support.aws import moto_server
-from tests.support.fault_proxy import FaultProxy
 from tests.support.lake_rows import DAY, bars, plain, stored_seqs, ticks
 
 WRITER = """
@@ -79,18 +77,6 @@ def test_data_is_on_disk_before_the_commit_that_names_it(table, tmp_path):
         ("link", "_delta_log", "/"),
         ("fsync", "_delta_log", ""),
     ]
-
-
-@pytest.fixture(scope="module")
-def aws():
-    with moto_server() as server:
-        yield server
-
-
-@pytest.fixture
-def proxy(aws):
-    with FaultProxy(aws.url) as proxy:
-        yield proxy
 
 
 @pytest.fixture

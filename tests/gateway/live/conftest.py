@@ -2,8 +2,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.aws import moto_server
-from tests.support.fault_proxy import FaultProxy
 from tests.support.gateway import Gateway
 from tests.support.tickerplant import RunningTickerplant
 
@@ -32,18 +30,6 @@ def make_gateway(tmp_path, stack):
         return gateway
 
     return make
-
-
-@pytest.fixture(scope="session")
-def aws():
-    with moto_server() as aws:
-        yield aws
-
-
-@pytest.fixture
-def proxy(aws):
-    with FaultProxy(aws.url) as proxy:
-        yield proxy
 
 
 @pytest.fixture

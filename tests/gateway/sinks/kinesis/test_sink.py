@@ -14,8 +14,7 @@ from gateway.config import KinesisSettings
 from gateway.errors import ConfigError
 from gateway.sinks.kinesis import KinesisSink, KinesisUnavailable, client, delivery, records, sink
 from gateway.status import SinkStatus
-from tests.support.aws import first_deliveries, moto_server, rows_of
-from tests.support.fault_proxy import FaultProxy
+from tests.support.aws import first_deliveries, rows_of
 from tests.support.tickerplant import wait_until
 
 DATE = dt.date(2027, 1, 4)
@@ -23,18 +22,6 @@ OPEN_NS = 1_799_073_000_000_000_001
 FORMATS = ["jsonl", "jsonl.gz", "json"]
 PACKED = FORMATS[:2]
 NEVER = threading.Event()
-
-
-@pytest.fixture(scope="module")
-def aws():
-    with moto_server() as server:
-        yield server
-
-
-@pytest.fixture
-def proxy(aws):
-    with FaultProxy(aws.url) as running:
-        yield running
 
 
 @pytest.fixture
