@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from aggregations.spec import USUAL_NAMES
 from lake import Reject, split_nanoseconds
 from lake.text import to_json_lines
 
@@ -26,7 +27,6 @@ MAX_KEY_CHARACTERS = 256
 PACKED_BYTES = 100_000
 PACKED_BYTES_BEFORE_GZIP = 500_000
 GZIP_LEVEL = 4  # within a few percent of the default's size, in two thirds of its time
-_SYMBOL_COLUMNS = ("sym", "symbol", "ticker")
 _CACHED_SYMBOLS = 2**18
 
 TableRows = tuple[str, pa.RecordBatch]
@@ -127,7 +127,7 @@ def remove_oversized(records: Records, max_bytes: int, compressed: bool) -> list
 def _by_symbol(table: str, rows: pa.RecordBatch, value_of: Callable[[str], object], dtype: type) -> NDArray[Any]:
     """`value_of` each row's symbol, called once a symbol. The table's name stands in where there is no symbol."""
     names = {field.name.lower(): field.name for field in reversed(rows.schema) if _is_text(field.type)}
-    name = next((names[usual] for usual in _SYMBOL_COLUMNS if usual in names), None)
+    name = next((names[usual] for usual in USUAL_NAMES["sym"] if usual in names), None)
     symbols = rows[name].cast(pa.string()) if name else pa.nulls(len(rows), pa.string())
     encoded = pc.dictionary_encode(symbols, null_encoding="encode")
     distinct = pl.Series(encoded.dictionary).fill_null("").replace("", table).to_list()
