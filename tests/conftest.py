@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,10 @@ os.environ.update(
     PYKX_NO_ALLOCATOR="true",  # its NumPy allocator corrupts the heap when another thread frees an array
     SPARK_LOCAL_IP="127.0.0.1",
 )
+
+# A shell ignores Ctrl-C in its background jobs, and the commands under test would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

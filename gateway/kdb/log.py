@@ -83,18 +83,18 @@ class LogReader:
         """False at the end of the file. A torn message is the last one; if an update follows it, it is damage."""
         if len(self._pending) > MAX_MESSAGE_BYTES:
             raise self._damage(f"a message is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
-        if malformed and (self._pending[-_BLOCK_BYTES // 2 :].any() or len(self._pending) < 6):
-            self._check_tail(strictly=True)
+        if malformed:
+            self._check_tail()
         if self._fill(min(max(_BLOCK_BYTES, len(self._pending)), MAX_MESSAGE_BYTES // 4)):
             return True
-        self._check_tail(strictly=malformed)
+        self._check_tail()
         return False
 
-    def _check_tail(self, strictly: bool) -> None:
+    def _check_tail(self) -> None:
         # A power cut can leave zeros where the file had grown but its data had not been written.
         written = self._pending.tobytes().rstrip(b"\0")
-        still_malformed = strictly and scan(self._pending[: len(written)], framed=False).stop == kernels.MALFORMED
-        if still_malformed or written.find(_UPDATE_START, 1) >= 0:
+        is_malformed = scan(self._pending[: len(written)], framed=False).stop == kernels.MALFORMED
+        if is_malformed or written.find(_UPDATE_START, 1) >= 0:
             raise self._damage("no message can be read there")
 
     def _damage(self, reason: str) -> LogError:

@@ -26,39 +26,40 @@ def adopt_lake(context: Context) -> None:
 
 
 def _adopt(context: Context, lake: Lake) -> None:
+    names, wanted = lake.tick_table_names(), context.settings.feed.tables
+    tables = {name: table for name in names if (not wanted or name in wanted) and (table := context.tick_table(name))}
     state: dict[str, Any] = {_ADOPTED: lake.uri}
-    unsealed_dates, written_dates = [], []
-    wanted = context.settings.feed.tables
-    for name in lake.tick_table_names():
-        table = context.tick_table(name)
-        if table is None or (wanted and name not in wanted) or not (dates := table.dates()):
-            continue
-        unsealed = [date for date in dates if not table.is_sealed(date)]
-        last_times_ns = _last_times_ns(table)
-        # A sealed date may have come from an HDB, in another order, so its rows are not taken for the log's.
-        for date in [date for date in dates if date not in unsealed][-1:]:
-            state |= position_state(
-                name, date, Position(exported_seq=table.cursor(date), last_time_ns=last_times_ns.get(date))
-            )
-        for date in unsealed:
-            cursor = table.cursor(date)
-            gaps_ns = [(gap.start_ns, gap.end_ns) for gap in lake.gaps(name) if (gap.date, gap.sink) == (date, "all")]
-            position = Position(
-                cursor, None if gaps_ns else cursor, last_time_ns=last_times_ns.get(date), gaps_ns=gaps_ns
-            )
+    unfinished, following = [], []
+    for name, table in tables.items():
+        for date, position in _positions(lake, name, table).items():
             state |= position_state(name, date, position)
-            log.info("%s on %s goes on from the lake's %d rows", name, date, cursor)
-            _send_again(context, name, date, cursor)
-        unsealed_dates += unsealed
-        written_dates += dates[-1:] if table.writer_epoch() else []
-    # Bars that the lake lacks are made again, so a lake of bars alone starts with its last date.
-    bar_tables = (context.bar_table(name) for name in context.settings.bars if not written_dates)
-    bar_dates = [date for table in bar_tables if table and not lake.tick_table_names() for date in table.dates()[-1:]]
-    if unsealed_dates or bar_dates:
-        state[OPEN_DATE] = str(min(unsealed_dates or bar_dates))
-    elif written_dates:
-        state[OPEN_DATE] = str(max(written_dates) + dt.timedelta(days=1))
+            if position.next_seq:
+                log.info("%s on %s goes on from the lake's %d rows", name, date, position.next_seq)
+                _send_again(context, name, table, date, position.next_seq)
+                unfinished.append(date)
+            elif table.writer_epoch():  # a lake that only exports have filled is no promise to go on from its end
+                following.append(date + dt.timedelta(days=1))
+    if not names:  # bars alone have no cursor, so their last date is made again
+        bar_tables = filter(None, map(context.bar_table, context.settings.bars))
+        unfinished = [date for bar_table in bar_tables for date in bar_table.dates()[-1:]]
+    if unfinished or following:
+        state[OPEN_DATE] = str(min(unfinished) if unfinished else max(following))
     context.journal.write([], state)
+
+
+def _positions(lake: Lake, name: str, table: TickTable) -> dict[dt.date, Position]:
+    """For the last sealed date, and every unsealed one."""
+    is_sealed, last_times_ns = {date: table.is_sealed(date) for date in table.dates()}, _last_times_ns(table)
+    positions = {}
+    # A sealed date may have come from an HDB, in another order, so its rows are not taken for the log's.
+    for date in [date for date in is_sealed if is_sealed[date]][-1:]:
+        positions[date] = Position(exported_seq=table.cursor(date), last_time_ns=last_times_ns.get(date))
+    for date in (date for date in is_sealed if not is_sealed[date]):
+        gaps_ns = [(gap.start_ns, gap.end_ns) for gap in lake.gaps(name) if (gap.date, gap.sink) == (date, "all")]
+        cursor = table.cursor(date)
+        log_rows = None if gaps_ns else cursor
+        positions[date] = Position(cursor, log_rows, last_time_ns=last_times_ns.get(date), gaps_ns=gaps_ns)
+    return positions
 
 
 def _last_times_ns(table: TickTable) -> dict[dt.date, int]:
@@ -67,16 +68,12 @@ def _last_times_ns(table: TickTable) -> dict[dt.date, int]:
     return {date: last_ns for date, (_, last_ns) in spans.items()}
 
 
-def _send_again(context: Context, table: str, date: dt.date, cursor: int) -> None:
+def _send_again(context: Context, name: str, table: TickTable, date: dt.date, cursor: int) -> None:
     """Nothing says how much of an unsealed date Kinesis had. The lake's rows have the ids that it knows."""
-    lake_table = context.tick_table(table)
-    if lake_table is None or KINESIS not in context.sinks_for(table):
-        return
-    for batch in lake_table.read(date):
+    for batch in table.read(date) if KINESIS in context.sinks_for(name) else ():
         ticks = batch[: int(batch[SEQ].to_numpy().searchsorted(cursor))]
         if ticks.num_rows:
             seqs = ticks[SEQ][0].as_py(), ticks[SEQ][-1].as_py() + 1
-            context.journal.write(
-                [Entry(Label("ticks", table, date, (KINESIS,), time_span_ns(ticks), *seqs), ticks)], {}
-            )
+            label = Label("ticks", name, date, (KINESIS,), time_span_ns(ticks), *seqs)
+            context.journal.write([Entry(label, ticks)], {})
             wait_for_room(context)

@@ -57,8 +57,10 @@ def find_resume(position: Position, held: Rows, logged: Rows, unfiltered: Rows, 
     first_seq = last = None
     for last in held():
         first_seq = int(last.numbers[0]) if first_seq is None else first_seq
+    if position.log_rows is None and last is not None:
+        return Resume(_after_same_row(last, unfiltered()))
     if position.log_rows is None:
-        return Resume(_after_same_row(last, unfiltered()) if last else None if position.next_seq else 0)
+        return Resume(None if position.next_seq else 0)
     offset = position.next_seq - position.log_rows
     if last is None or first_seq is None:
         if not holds_all and position.kept_seq:

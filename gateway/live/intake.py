@@ -141,17 +141,15 @@ class Intake:
             self._close_gap(table, end_ns)
 
     def _close_gap_at(self, table: str, ticks: pa.RecordBatch) -> None:
-        """The first row stamped after the gap's start ends it. In real time, so that a late one cannot shrink it, no
-        sooner than when we were back."""
+        """The first row stamped after a gap's start ends it."""
         if (gap := self.positions[table].open_gap) is None:
-            return None
+            return
         start_ns, found_ns, _ = gap
-        if (column := time_column(ticks.schema)) is None:
-            return self._close_gap(table, found_ns)
-        times_ns = ticks[column].view(pa.int64())
-        if later_ns := times_ns.filter(pc.greater_equal(times_ns, start_ns))[:1].to_pylist():
-            self._close_gap(table, found_ns if 0 < found_ns - later_ns[0] < _REAL_TIME_NS else later_ns[0])
-        return None
+        column = time_column(ticks.schema)
+        times_ns = ticks[column].view(pa.int64()) if column else pa.array([found_ns])
+        for end_ns in times_ns.filter(pc.greater_equal(times_ns, start_ns))[:1].to_pylist():
+            # That row may be a late one: on a feed in real time, the gap lasted at least until we were back.
+            self._close_gap(table, found_ns if 0 < found_ns - end_ns < _REAL_TIME_NS else end_ns)
 
     def _close_gap(self, table: str, end_ns: int) -> None:
         position = self.positions[table]

@@ -85,12 +85,26 @@ def consume(pieces):
     return rows
 
 
+def past_the_limits():
+    """Each asks for far more than the memory cap, or than the stack, and must give no rows."""
+    head = encode([Symbol("upd"), Symbol("t"), None]).removesuffix(encode(None))
+    one_item, many = struct.pack("<bxI", types.LIST, 1), 2**31 - 1
+    yield struct.pack("<BBBBI", 1, 0, 0, 255, 0)
+    yield struct.pack("<BBBBIII", 1, 0, 1, 0, 16, 2**32 - 1, 0)
+    yield frame(head + one_item * 1_000_000 + encode(1))
+    yield frame(head + one_item + struct.pack("<bxI", types.GUID, many))
+    yield frame(head + one_item + struct.pack("<bxI", types.SYMBOL, many))
+    yield frame(head + encode([0] * 100_000))
+    yield frame(head + encode([Vector(types.BOOLEAN, np.zeros(10**6)), *[Atom(types.GUID, bytes(16))] * 2000]))
+
+
 def main(seed, rounds):
     try:
         kernels.skip(np.zeros(2, np.uint8), 0, 100)
         raise SystemExit("bounds are not being checked")
     except IndexError:
         pass
+    assert not any(consume(socket_pieces(message)) for message in past_the_limits())
     rng, rows = random.Random(seed), 0
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")

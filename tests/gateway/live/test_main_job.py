@@ -262,7 +262,7 @@ def test_tls_checks_the_tickerplants_certificate(make_plant, make_gateway, tmp_p
     ("settings", "code", "named"),
     [
         ({"feed": {"address": "127.0.0.1:1", "timeout": "300ms"}}, 1, "127.0.0.1:1"),
-        ({"feed": {"tables": ["trades"]}}, 78, "no table 'trades'"),
+        ({"feed": {"tables": ["trades"]}, "bars": None}, 78, "no table 'trades'"),
         ({"feed": {"timezone": None}}, 78, "feed.timezone"),
         ({"lake": {"tables": ["trade_5m"]}}, 78, "lake.tables"),
         ({"tables": {"trade": {"columns": ["time", "sym", "prize"]}}}, 78, "'prize'"),
