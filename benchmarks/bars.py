@@ -49,7 +49,7 @@ def fingerprint(bars: Any, key: str) -> tuple[Any, ...]:
 
 def best_seconds(first_s: float, work: Callable[[], Any]) -> float:
     """Runs the work again, more often the shorter it is, dropping each result before the next run."""
-    repeats = 0 if first_s > 5 else min(int(0.3 / first_s) + 1, 50)
+    repeats = 0 if first_s > 5 else min(int(0.3 / first_s) + 3, 50)
     return min([first_s, *(best_of(1, work)[0].wall_s for _ in range(repeats))])
 
 
