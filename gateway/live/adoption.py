@@ -11,6 +11,7 @@ from gateway.live.context import Context
 from gateway.live.entries import KINESIS, Entry, Label, time_column, time_span_ns
 from gateway.live.intake import OPEN_DATE
 from gateway.live.position import Position, position_state
+from gateway.live.realign import LOST_END
 from gateway.stamp import SEQ
 from lake import Lake, TickTable
 
@@ -55,9 +56,9 @@ def _positions(lake: Lake, name: str, table: TickTable) -> dict[dt.date, Positio
     for date in [date for date in is_sealed if is_sealed[date]][-1:]:
         positions[date] = Position(exported_seq=table.cursor(date), last_time_ns=last_times_ns.get(date))
     for date in (date for date in is_sealed if not is_sealed[date]):
-        gaps_ns = [(gap.start_ns, gap.end_ns) for gap in lake.gaps(name) if (gap.date, gap.sink) == (date, "all")]
-        cursor = table.cursor(date)
-        log_rows = None if gaps_ns else cursor
+        gaps = [gap for gap in lake.gaps(name) if (gap.date, gap.sink) == (date, "all")]
+        cursor, gaps_ns = table.cursor(date), [(gap.start_ns, gap.end_ns) for gap in gaps]
+        log_rows = cursor if all(gap.reason == LOST_END for gap in gaps) else None
         positions[date] = Position(cursor, log_rows, last_time_ns=last_times_ns.get(date), gaps_ns=gaps_ns)
     return positions
 

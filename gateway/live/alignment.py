@@ -1,5 +1,6 @@
 """Where to resume in a log that may not hold the rows that we do: it lost some, or we did. No I/O."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from gateway.live.position import Position
 from gateway.stamp import SEQ
+
+_TAIL_ROWS = 2**20
 
 
 class Hashed(NamedTuple):
@@ -54,13 +57,11 @@ def find_resume(position: Position, held: Rows, logged: Rows, unfiltered: Rows, 
     Our last row is sought in the `unfiltered` log, since the choice of symbols may have changed. The answer may pass
     the end of the log, if the last rows taken were filtered out; the caller caps it.
     """
+    if position.log_rows is None:
+        return _after_a_gap(_tail(held()), unfiltered()) if position.next_seq else Resume(0)
     first_seq = last = None
     for last in held():
         first_seq = int(last.numbers[0]) if first_seq is None else first_seq
-    if position.log_rows is None and last is not None:
-        return Resume(_after_same_row(last, unfiltered()))
-    if position.log_rows is None:
-        return Resume(None if position.next_seq else 0)
     offset = position.next_seq - position.log_rows
     if last is None or first_seq is None:
         if not holds_all and position.kept_seq:
@@ -90,11 +91,31 @@ def _next_kept(logged: Iterable[Hashed], from_row: int, most: int) -> int:
     return most if following is None else min(most, int(following.numbers[0]))
 
 
-def _after_same_row(held: Hashed, logged: Iterable[Hashed]) -> int | None:
-    """After a gap, only the last row's values can say where we are. Identical rows are told apart by counting."""
-    repeats = int(np.count_nonzero(held.hashes == held.hashes[-1]))
-    found = [int(row) for rows in logged for row in rows.numbers[rows.hashes == held.hashes[-1]][:repeats]]
-    return found[:repeats][-1] + 1 if found else None
+def _tail(held: Iterable[Hashed]) -> NDArray[np.uint64]:
+    batches: deque[NDArray[np.uint64]] = deque([np.empty(0, np.uint64)])
+    count = 0
+    for rows in held:
+        batches.append(rows.hashes)
+        count += len(rows.hashes)
+        while count - len(batches[0]) >= _TAIL_ROWS:
+            count -= len(batches.popleft())
+    return np.concatenate(batches)
+
+
+def _after_a_gap(tail: NDArray[np.uint64], logged: Iterable[Hashed]) -> Resume:
+    """Only values can say where we are: after the latest of our last rows that the log still has.
+
+    Identical rows are told apart by counting.
+    """
+    shared = [
+        Hashed(rows.numbers[ours], rows.hashes[ours]) for rows in logged if (ours := np.isin(rows.hashes, tail)).any()
+    ]
+    if not shared:
+        return Resume(None)
+    numbers, hashes = (np.concatenate(parts) for parts in zip(*shared, strict=True))
+    latest = tail[np.isin(tail, hashes)][-1]
+    row = numbers[hashes == latest][: np.count_nonzero(tail == latest)][-1]
+    return Resume(int(row) + 1, has_lost_rows=bool(latest != tail[-1]))
 
 
 def _last_matched(held: Iterator[Hashed], logged: Iterator[Hashed]) -> tuple[int, int] | None:

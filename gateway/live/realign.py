@@ -13,9 +13,11 @@ from gateway.live.alignment import Resume, find_resume, hashed
 from gateway.live.entries import time_column
 from gateway.live.history import held_ticks, logged_ticks
 from gateway.live.intake import Intake
+from gateway.live.position import Position
 from gateway.live.subscription import describe_log_error
 from gateway.stamp import DATE, SEQ
 
+LOST_END = "the log lost its end while tickgate was away"  # the one gap that leaves no logged row untaken
 log = logging.getLogger(__name__)
 
 
@@ -23,24 +25,32 @@ def realign(intake: Intake, table: str, *, saw_the_end: bool) -> None:
     """`saw_the_end` says that we were subscribed until the tickerplant went, so we have all that its log lost."""
     intake.commit()
     position = intake.positions[table]
-    resume = intake.context.with_lake(_Comparison(intake, table).resume)
+    resume = None
+    if position.log_rows is not None:
+        resume = intake.context.with_lake(_Comparison(intake, table, position).resume)
+    # With nothing in common since an earlier gap, the log may have been cut back into it.
+    if resume is None or 0 < position.whole_from[0] == resume.log_rows:
+        position = replace(position, log_rows=None, whole_from=(0, 0))
+        resume = intake.context.with_lake(_Comparison(intake, table, position).resume)
     if resume.log_rows is None:
+        intake.move(table, position)
         intake.open_gap(table, "after an earlier gap, the place in the log cannot be found")
         return
     if position.log_rows is None:
-        position = replace(position, whole_from=(resume.log_rows, position.next_seq), open_gap=None)
+        open_gap = position.open_gap if resume.has_lost_rows else None  # else the log is about to fill it
+        position = replace(position, whole_from=(resume.log_rows, position.next_seq), open_gap=open_gap)
     intake.move(table, replace(position, log_rows=resume.log_rows, last_row=None))
     if resume.has_lost_rows:
         log.warning("the log of %s has lost rows of %s; going on from its row %d", intake.date, table, resume.log_rows)
     if resume.maybe_skipped:
         intake.open_gap(table, "the log is not the one that the rows held came from")
     elif resume.has_lost_rows and not saw_the_end:
-        intake.open_gap(table, "the log lost its end while tickgate was away")
+        intake.open_gap(table, LOST_END)
 
 
 class _Comparison:
-    def __init__(self, intake: Intake, table: str) -> None:
-        self._intake, self._table, self._position = intake, table, intake.positions[table]
+    def __init__(self, intake: Intake, table: str, position: Position) -> None:
+        self._intake, self._table, self._position = intake, table, position
 
     def resume(self) -> Resume:
         intake, position = self._intake, self._position

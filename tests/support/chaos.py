@@ -229,6 +229,9 @@ if __name__ == "__main__":
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--sabotage", choices=["cursor"], help="break the lake's cursor: the run must then fail")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, moto_server() as aws:
-        chaos = run(Path(name), aws, **vars(arguments))
+    folder = Path(tempfile.mkdtemp(prefix="tickgate-chaos-"))
+    print(f"Working in {folder}, which is kept if the run fails", flush=True)
+    with moto_server() as aws:
+        chaos = run(folder, aws, **vars(arguments))
+    shutil.rmtree(folder)
     print(f"Passed: {chaos.rows:,} ticks, {DAYS} ends of day, {chaos.done.total()} faults: {dict(chaos.done)}")

@@ -382,3 +382,31 @@ def test_a_state_folder_from_a_later_release_is_refused(plant, make_gateway):
     database.close()
     code, line = gateway.start().failure()
     assert code == 78 and "format 2" in line
+
+
+@pytest.mark.parametrize("earlier_gap", ["lost end", "unreadable log"])
+def test_after_a_gap_a_cut_log_and_a_lost_state_folder_skip_no_logged_row(plant, make_gateway, earlier_gap):
+    gateway = make_gateway(plant, feed={"timeout": "1s", "tables": ["trade"]}).start().wait_until_live()
+    plant.publish("trade", trades(0, 20), rows_per_message=1)
+    gateway.wait_for_rows(20)
+    if earlier_gap == "lost end":
+        gateway.kill()
+        plant.truncate_log(5)
+        gateway.start().wait_until_live()
+    else:
+        away = plant.log_path().rename(plant.log_dir / "away")
+        plant.cut_mid_message("trade", trades(1000, 3))
+        gateway.wait_for(lambda: "has a gap" in gateway.stderr)
+        gateway.wait_until_live()
+        away.rename(plant.log_path())
+    plant.publish("trade", trades(20, 20), rows_per_message=1)
+    gateway.wait_for(lambda: gateway.row_count("trade") == 40 and gateway.row_count("_gaps"))
+    for rows in (40, 60):  # the second cut reaches back before the place that the first was resumed at
+        gateway.kill()
+        if rows == 40:
+            shutil.rmtree(gateway.folder / "state")
+        plant.truncate_log(5 if rows == 40 else 23)
+        plant.publish("trade", trades(rows, 20), rows_per_message=1)
+        gateway.start().wait_for_rows(rows + 20)
+    gateway.stop()
+    assert gateway.sizes() == upto(80)
