@@ -52,12 +52,6 @@ def _table_name(name: str) -> str:
     return name
 
 
-def _stream_name(name: str) -> str:
-    if not re.fullmatch(r"[\w.-]+", name.replace("{table}", "t"), re.ASCII):
-        raise ValueError(f"{name!r} is no stream name: use letters, digits, _ . - and {{table}}")
-    return name
-
-
 def _address(address: str) -> str:
     split_address(address)
     return address
@@ -131,7 +125,7 @@ class LakeSettings(_SinkSettings):
 
 
 class KinesisSettings(_SinkSettings):
-    stream: Annotated[str, AfterValidator(_stream_name)]
+    stream: str = Field(min_length=1)
     format: Literal["jsonl", "jsonl.gz", "json"] = "jsonl"
     region: str | None = None
     endpoint_url: str | None = None

@@ -47,7 +47,6 @@ def test_paths_follow_the_file_and_flags_beat_the_environment(tmp_path, monkeypa
         ('[bars]\nwindow = "1m"', "under [bars.NAME]"),
         ('lake = "x"', "under [lake]"),
         ('[feed]\njournal_max = "1GB"', "top of the file"),
-        ('[kinesis]\nstream = "md-{tabel}"', "no stream name"),
         ("[feed", "not valid TOML"),
     ],
 )

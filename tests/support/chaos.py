@@ -63,7 +63,7 @@ class Chaos:
         self.day_first_row = self.rows
 
     def start(self, sabotage=None):
-        self.gateway.start(self.sabotage or sabotage)
+        self.gateway.start("+".join(filter(None, [self.sabotage, sabotage])))
 
     def settle(self):
         """Until the gateway has all that was published, starting it again if it has died by our design."""
@@ -152,9 +152,10 @@ def run(folder, aws, seed, faults, ticks, sabotage=None):
         with Gateway(folder / "gateway", plant.address, lake=lake, kinesis=kinesis, bars=BARS, feed=feed) as gateway:
             gateway.reading_options = aws.storage_options
             chaos = Chaos(plant, gateway, proxy, seed, ticks // DAYS, sabotage)
+            chaos.start("after:commit:1")  # every run has one kill between a commit and its acknowledgement
+            chaos.publish(1000)
+            gateway.process.wait(120)
             chaos.start()
-            chaos.publish(100)
-            gateway.wait_for_rows(100)
             _strike(chaos, faults, ticks)
             chaos.settle()
             gateway.kill()  # a kill may still be armed

@@ -1,7 +1,7 @@
 """Runs tickgate with one step changed: `python -m tests.support.sabotage WHAT run ...`.
 
 WHAT is `before:STEP:N` or `after:STEP:N`, to be killed as by `kill -9` at the Nth such step, or `cursor`, to have
-the lake forget how far it has got.
+the lake forget how far it has got. Join several with `+`.
 """
 
 import importlib
@@ -40,14 +40,24 @@ def _die_at(when, step, count):
 
 
 def _break_cursor():
-    import lake.ticks
+    from lake.ticks import TickTable
 
-    lake.ticks._from_seq = lambda batch, first_seq: batch
+    append = TickTable.append
+
+    def append_blindly(table, *arguments):
+        table._appended.clear()
+        table._cursor = lambda date: 0
+        try:
+            append(table, *arguments)
+        finally:
+            del table._cursor
+
+    TickTable.append = append_blindly
 
 
 if __name__ == "__main__":
     from gateway.cli import main
 
-    what = sys.argv.pop(1)
-    _break_cursor() if what == "cursor" else _die_at(*what.split(":"))
+    for what in sys.argv.pop(1).split("+"):
+        _break_cursor() if what == "cursor" else _die_at(*what.split(":"))
     main()
