@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from aggregations import layout
+from aggregations.clusters import Clusters
 from aggregations.errors import BarError
 from aggregations.kernels.fold import DONE, NEEDS_SESSIONS, choose_rows, fold
 from aggregations.kernels.render import group_by_symbol, render
@@ -44,6 +45,7 @@ class CellStore:
         self.spec, self.timetable = spec, timetable
         self.symbols = SymbolTable(always_sorted=not live)
         self.float_sizes = False
+        self._clusters = None if live else Clusters(self.symbols)
         self._rules = _rules(spec).copy()
         self._state = _FIRST_STATE.copy()
         self.state = self._state[0]
@@ -77,7 +79,10 @@ class CellStore:
 
     def fold(self, ticks: Ticks, indices: Codes, codes: Codes, rows: Codes) -> None:
         """Adds the given rows to their cells, as one new version."""
-        state, sizes = self.state, self._sizes(ticks)
+        state = self.state
+        if self._clusters and self._clusters.pays(len(rows), state["counted"], state["cells"]):
+            ticks, indices, codes, rows = self._clusters.reorder(ticks, indices, codes, rows)
+        sizes = self._sizes(ticks)
         state["version"] += 1
         self._make_room(len(rows))
         while True:

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aggregations.errors import BarError
-from aggregations.kernels.interning import SLOT, intern, rehash, repeat_strings
+from aggregations.kernels.interning import SLOT, first_words, intern, rehash, repeat_strings
 from aggregations.layout import Codes, Ints, Records, grown
 
 MAX_SYMBOLS = 10_000_000
@@ -61,8 +61,7 @@ class SymbolTable:
         if self.count > self._sort_up_to:
             self._sorted = np.append(self._sorted, np.arange(len(self._sorted), self.count, dtype=np.int32))
         else:
-            order = pc.array_sort_indices(self.names()).buffers()[1]
-            self._sorted = np.frombuffer(order, np.int64, self.count).astype(np.int32)
+            self._sorted = self._byte_order().astype(np.int32)
         return self._sorted
 
     def repeat(self, codes: Codes, counts: Ints, total: int) -> pa.StringArray:
@@ -73,6 +72,16 @@ class SymbolTable:
                 raise BarError(f"the symbols of {total:,} bars pass 2 GB; make bars of fewer dates at a time")
             data = np.empty(needed, np.uint8)
         return _strings(offsets, data[:needed])
+
+    def _byte_order(self) -> Ints:
+        """Numbers sort ten times faster than strings, and most symbols differ in their first 8 bytes."""
+        words = np.empty(self.count, np.int64)
+        first_words(self._offsets, self._text, words)
+        keys = words.view(np.uint64).byteswap()
+        order = np.argsort(keys)
+        if np.diff(keys[order]).all():
+            return order
+        return np.frombuffer(pc.array_sort_indices(self.names()).buffers()[1], np.int64, self.count)
 
     def _make_room(self, length: int) -> None:
         used = int(self._offsets[self.count])

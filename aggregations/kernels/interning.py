@@ -108,6 +108,14 @@ def intern(
     return len(codes), count
 
 
+@kernel(reads("i4"), reads("u1"), writes("i8"))
+def first_words(text_offsets: Codes, text: Bytes, words: NDArray[np.int64]) -> None:
+    """Writes each string's first 8 bytes, padded with zeros."""
+    for code in range(len(words)):
+        start = int(text_offsets[code])
+        words[code] = _word(text, start, text_offsets[code + 1] - start)
+
+
 @kernel(reads("i4"), reads("u1"), reads("i4"), reads("i8"), writes("i4"), writes("u1"))
 def repeat_strings(
     text_offsets: Codes, text: Bytes, codes: Codes, counts: NDArray[np.int64], offsets: Codes, data: Bytes

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aggregations import BarError, BarSpec, BarWarning, ohlc, shards
+from aggregations import BarEngine, BarError, BarSpec, BarWarning, clusters, ohlc, shards
 from tests.support.bar_oracle import Tick, as_batch, as_rows, ns, oracle
 
 ROWS = [
@@ -125,6 +125,30 @@ def test_many_long_symbols_in_shuffled_ticks_agree_with_polars():
     times = (ns("10:00") + random.permutation(count) * 10**6).view("M8[ns]")
     ticks = ticks.with_columns(sym="SPX 240119C" + pl.col("sym").cast(pl.String), time=times)
     groups = ticks.sort("time").group_by("sym", start=pl.col("time").dt.truncate("1m"))
+    expected = groups.agg(open=pl.first("price"), close=pl.last("price"), volume=pl.sum("size")).sort("sym", "start")
+    assert ohlc(ticks, window="1m").select(expected.columns).equals(expected)
+
+
+@pytest.mark.parametrize("settings", [{"window": "1s"}, {"window": "3s", "step": "1s"}, {"ticks": 2}])
+@pytest.mark.parametrize("size", [3, 0.5])
+def test_ticks_that_are_clustered_by_symbol_give_the_same_bars(settings, size, monkeypatch):
+    monkeypatch.setattr(clusters.Clusters, "pays", lambda self, rows, ticks_so_far, cells_so_far: True)
+    random = np.random.default_rng(4)
+    # Later batches bring new symbols, and times are tied and out of order.
+    times, syms = ns("10:00") + random.integers(0, 8, 900) * 10**9 // 2, random.integers(0, 30 + np.arange(900) // 3)
+    rows = [Tick(int(times[n]), f"S{syms[n]}" if n % 50 else "", 1.0 + n, size) for n in range(900)]
+    engine = BarEngine(BarSpec(**settings), live=False)
+    for first in range(0, len(rows), 60):
+        engine.push(as_batch(rows[first : first + 60]))
+    assert as_rows(engine.flush()) == oracle(rows, settings)
+
+
+def test_nearly_a_bar_a_tick_agrees_with_polars():
+    random, count = np.random.default_rng(5), 600_000
+    ticks = pl.DataFrame({"sym": random.integers(0, 20_000, count), "price": 1 + random.random(count), "size": 1})
+    times = (ns("10:00") + np.arange(count) // 2 * 10**7).view("M8[ns]")
+    ticks = ticks.with_columns(pl.col("sym").cast(pl.String), time=times)
+    groups = ticks.group_by("sym", start=pl.col("time").dt.truncate("1m"))
     expected = groups.agg(open=pl.first("price"), close=pl.last("price"), volume=pl.sum("size")).sort("sym", "start")
     assert ohlc(ticks, window="1m").select(expected.columns).equals(expected)
 
