@@ -1,5 +1,6 @@
 """What kind of bars to make. Importing this loads nothing heavy."""
 
+import difflib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -7,7 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 from aggregations.durations import DAY_NS, format_duration, parse_duration_ns
 from aggregations.errors import BarError
@@ -208,9 +209,9 @@ def check_zone(setting: str, name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError, TypeError):
-        raise BarError(
-            f"{setting}: unknown zone {name!r}; give an IANA name like 'America/New_York' or 'UTC'"
-        ) from None
+        close = difflib.get_close_matches(str(name), sorted(available_timezones()), n=1, cutoff=0.8)
+        hint = f"did you mean {close[0]}?" if close else "give an IANA name like 'America/New_York' or 'UTC'"
+        raise BarError(f"{setting}: unknown zone {name!r}; {hint}") from None
 
 
 def shown_names(names: list[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Tries everything that the daemon needs, with the daemon's own code, and writes no data."""
 
 import asyncio
-import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -17,9 +16,12 @@ from gateway.live.connection import connect
 from gateway.live.startup import check_settings, check_tables, recorded_timezone
 from gateway.live.subscription import Subscription, subscribe
 from gateway.sinks.kinesis import KinesisSink
-from gateway.stamp import DATE, Stamper
+from gateway.stamp import Stamper
 from gateway.status import SinkStatus
 from lake import Lake, LakeError
+from lake.columns import DATE
+from lake.errors import summarize
+from lake.store import is_writable_folder, nearest_existing
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,17 @@ def _tried(subject: str, attempt: Callable[[], str]) -> Finding:
 
 def _settings(settings: Settings) -> str:
     check_settings(settings)
+    if settings.lake:
+        try:
+            Lake(settings.lake.uri)  # which only reads the URI
+        except LakeError as error:
+            raise ConfigError(f"lake.uri: {error}") from None
     return "valid" if settings.lake or settings.kinesis else "valid, but with no [lake] or [kinesis] nothing is kept"
 
 
 def _state_folder(folder: Path) -> str:
     """Leaves the journal shut: a running daemon holds its lock."""
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+    if not is_writable_folder(nearest := nearest_existing(folder)):
         raise ConfigError(f"{nearest} is not a folder that this user can write to; check state_dir")
     return f"{folder} can be written"
 
@@ -121,10 +127,8 @@ def _lake(settings: Settings, location: LakeSettings, tables: Sequence[str]) -> 
     except TickgateError:
         raise
     except Exception as error:  # the lake's word for an outage
-        # A bucket's XML reply can quote the session token.
-        cause = " ".join(str(error).partition("<")[0].split())[:300]
         advice = "check lake.uri, lake.storage_options and the network"
-        raise TickgateError(f"cannot reach {location.uri}: {cause}; {advice}") from None
+        raise TickgateError(f"cannot reach {location.uri}: {summarize(error)[:300]}; {advice}") from None
     return f"{lake.uri}, with times read in {zone}"
 
 

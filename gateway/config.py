@@ -5,7 +5,6 @@ import difflib
 import os
 import re
 import tomllib
-import zoneinfo
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -24,8 +23,9 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from aggregations.durations import parse_duration_ns
-from aggregations.spec import BarSpec
+from aggregations.spec import BarSpec, check_zone
 from gateway.errors import ConfigError, UsageError
+from gateway.naming import DEFAULT_TABLE, default_table
 
 DEFAULT_CONFIG = Path("tickgate.toml")
 UNIX_PREFIX = "unix:"
@@ -61,12 +61,13 @@ def _feed_address(address: str) -> str:
     return address if address.startswith(UNIX_PREFIX) else _address(address)
 
 
-def check_timezone(name: str) -> str:
-    try:
-        zoneinfo.ZoneInfo(name)
-    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        hint = _nearest(name, sorted(zoneinfo.available_timezones())) or "; use a name such as America/New_York"
-        raise ValueError(f"unknown time zone {name!r}{hint}") from None
+def _timezone(name: str) -> str:
+    return check_zone("feed.timezone", name).key
+
+
+def _stream_name(name: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z0-9_.-]{1,128}", name.replace("{table}", "t")):
+        raise ValueError(f"{name!r} is no stream name; use up to 128 letters, digits, _ . - and {{table}}")
     return name
 
 
@@ -92,7 +93,7 @@ class FeedSettings(_Section):
     tls_ca: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
-    timezone: Annotated[str, AfterValidator(check_timezone)] | None = None
+    timezone: Annotated[str, AfterValidator(_timezone)] | None = None
     tables: list[TableName] | None = Field(default=None, min_length=1)
     log_dir: Path | None = None
     allow_gaps: bool = False
@@ -125,7 +126,7 @@ class LakeSettings(_SinkSettings):
 
 
 class KinesisSettings(_SinkSettings):
-    stream: str = Field(min_length=1)
+    stream: Annotated[str, AfterValidator(_stream_name)]
     format: Literal["jsonl", "jsonl.gz", "json"] = "jsonl"
     region: str | None = None
     endpoint_url: str | None = None
@@ -193,7 +194,7 @@ def bars_from_flag(flag: str, tables: Sequence[str]) -> tuple[str, BarSettings]:
 
 
 def _bar_source(table: str | None, tables: Sequence[str]) -> str:
-    source = table or (tables[0] if len(tables) == 1 else "trade")
+    source = table or default_table(tables) or DEFAULT_TABLE
     if source not in tables:
         raise UsageError(
             f"there is no table {source!r} to make bars from; name one of {', '.join(tables)}, as in --bars TABLE:1m"
@@ -258,7 +259,7 @@ def _describe(detail: Mapping[str, Any]) -> str:
         return _unknown(key, _keys_under(location[0] if len(location) > 1 else None))
     if detail["type"] == "missing":
         return f"{key} is missing; add it"
-    return f"{key}: {detail['msg'].removeprefix('Value error, ')}"
+    return f"{key}: {detail['msg'].removeprefix('Value error, ').removeprefix(key + ': ')}"
 
 
 def _unknown(key: str, valid: Sequence[str]) -> str:

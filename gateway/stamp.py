@@ -10,20 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aggregations.spec import USUAL_NAMES
 from gateway.arrays import from_values
 from gateway.config import TableSettings
 from gateway.conform import convert, is_text, is_untyped, with_items
 from gateway.errors import ConfigError
 from gateway.kdb.types import DAY_NS
+from gateway.naming import symbol_column
 from gateway.pieces import Piece, Unreadable, rows_as_json
 from gateway.zones import local_midnight_ns, to_instants
 from lake import Reject
+from lake.columns import DATE, SEQ
 
-DATE, SEQ = "date", "_seq"
 WITHHELD = "(withheld: it may hold a column that is left out)"
 _OUR_NAMES = {DATE, SEQ, "_table"}
-_SYMBOL_NAMES = USUAL_NAMES["sym"]
 
 
 class Stamper:
@@ -104,13 +103,11 @@ class Stamper:
                 raise ConfigError(f"tables.{self.table}.columns: there is no column {name!r}; there are {known}")
 
     def _has_wanted_symbol(self, batch: pa.RecordBatch) -> pa.Array:
-        lowered = [name.lower() for name in batch.schema.names]
-        name = next((name for name in _SYMBOL_NAMES if name in lowered), None)
-        if name is None:
-            if any(name.lower() in _SYMBOL_NAMES for name in self._source_names):
+        if (name := symbol_column(batch.schema.names)) is None:
+            if symbol_column(self._source_names):
                 return pa.repeat(False, batch.num_rows)  # only this message lacks it
             raise ConfigError(f"tables.{self.table}.symbols: the table has no sym column to select by")
-        symbols, _ = convert(batch.column(lowered.index(name)), pa.dictionary(pa.int32(), pa.string()))
+        symbols, _ = convert(batch.column(batch.schema.names.index(name)), pa.dictionary(pa.int32(), pa.string()))
         wanted = pc.is_in(symbols.dictionary, pa.array(self._selection.symbols))
         return wanted.take(symbols.indices).fill_null(False)
 

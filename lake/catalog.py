@@ -15,7 +15,7 @@ from lake.bars import BarTable
 from lake.errors import LakeError
 from lake.ledgers import REJECT_COLUMNS, GapLedger, Ledger
 from lake.records import Gap, Reject
-from lake.store import Store
+from lake.store import Store, is_writable_folder, nearest_existing
 from lake.table import KIND, Table
 from lake.ticks import TICKS, TickTable
 
@@ -79,8 +79,7 @@ class Lake:
     def probe(self) -> None:
         """Raises LakeError if the lake cannot be used as given, and anything else if it is out of reach for now."""
         if self._store.is_local:
-            nearest = next(path for path in (Path(self.uri), *Path(self.uri).parents) if os.path.exists(path))
-            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            if not is_writable_folder(nearest := nearest_existing(Path(self.uri))):
                 raise LakeError(f"lake {self.uri}: {nearest} is not a folder that this user can write to")
             return
         try:

@@ -11,7 +11,6 @@ Rows = TypeVar("Rows", pa.RecordBatch, pa.Table)
 
 SUFFIX = "_ns"
 NANOSECONDS = pa.timestamp("ns", "UTC")
-MICROSECONDS = pa.timestamp("us", "UTC")
 
 
 def split_nanoseconds(rows: Rows) -> Rows:

@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
-from deltalake.fs import DeltaStorageHandler
 from pyarrow.fs import FileSelector, FileType
 
 from lake.errors import LakeError
@@ -114,7 +113,7 @@ class Store:
             (os.replace if overwrite else os.link)(draft, target)
         finally:
             draft.unlink(missing_ok=True)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
 
     def delete_drafts(self, older_than_s: float) -> None:
         """Removes the half-written files of killed writers, which Delta's vacuum takes for hidden ones."""
@@ -136,14 +135,22 @@ def _local_path(text: str) -> Path:
     return path
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(found for found in (path.absolute(), *path.absolute().parents) if os.path.exists(found))
+
+
+def is_writable_folder(path: Path) -> bool:
+    return path.is_dir() and os.access(path, os.W_OK | os.X_OK)
+
+
 def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
+        sync_folder(folder.parent)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -153,6 +160,8 @@ def _sync_folder(folder: Path) -> None:
 
 @lru_cache(maxsize=256)
 def _bucket(store: Store) -> Any:
+    from deltalake.fs import DeltaStorageHandler  # slow to load, and a local file needs none of it
+
     return DeltaStorageHandler(store.uri, dict(store.options))
 
 

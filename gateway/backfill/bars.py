@@ -9,7 +9,8 @@ from functools import partial, reduce
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aggregations import BarEngine, BarSpec
+import aggregations
+from aggregations import BarSpec
 from gateway.backfill.engine import row_counter
 from gateway.backfill.history import History, day_range_ns, days_around, days_within
 from gateway.backfill.reading import Span
@@ -91,8 +92,9 @@ class BarMaker:
     def _columns(self) -> list[str]:
         return self.spec.needed_columns(self.column_names)
 
-    def _engine(self) -> BarEngine:
-        return BarEngine(self.spec, self.timezone, live=False)
+    def _engine(self) -> "aggregations.BarEngine":
+        # By way of the package, so that an export of ticks alone loads no bar kernel.
+        return aggregations.BarEngine(self.spec, self.timezone, live=False)
 
     def _make(self, date: dt.date, tick_dates: list[dt.date], missing: list[dt.date]) -> DateBars:
         engine, tally = self._engine(), Counter[str]()
@@ -117,7 +119,7 @@ class BarMaker:
     def _is_to_come(self, date: dt.date) -> bool:
         return self.sealing is not None and date > self.sealing.date
 
-    def _closed_and_open(self, engine: BarEngine) -> tuple[pa.Table, pa.Table]:
+    def _closed_and_open(self, engine: "aggregations.BarEngine") -> tuple[pa.Table, pa.Table]:
         if self.sealing is None:
             bars = engine.flush()
             return bars, bars[:0]

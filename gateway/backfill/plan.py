@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from aggregations import BarEngine, BarSpec
+import aggregations
+from aggregations import BarSpec
 from gateway.backfill.bars import open_bar_table
 from gateway.backfill.reading import SourceTable
 from gateway.config import LakeSettings, Settings, bars_from_flag
@@ -203,7 +204,8 @@ class Planner:
             plan = replace(plan, table=replace(table, timezone="UTC"))
         for spec in plan.bars.values():
             nulls = [pa.nulls(1, kind) for kind in plan.schema.types]
-            BarEngine(spec, plan.table.timezone, live=False).dates_of(pa.record_batch(nulls, schema=plan.schema))
+            engine = aggregations.BarEngine(spec, plan.table.timezone, live=False)
+            engine.dates_of(pa.record_batch(nulls, schema=plan.schema))
         return plan
 
     def _not_empty(self, plans: list[TablePlan], candidates: list[TablePlan]) -> list[TablePlan]:

@@ -9,7 +9,6 @@ from typing import TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gateway.backfill.ahead import read_ahead
 from gateway.backfill.engine import row_counter
 from gateway.backfill.results import DateResult, Outcome
 from gateway.config import TableSettings
@@ -17,6 +16,7 @@ from gateway.errors import TickgateError
 from gateway.pieces import Piece
 from gateway.sources import Source
 from gateway.stamp import Stamper
+from gateway.threads import read_ahead
 
 Span: TypeAlias = tuple[int, int]
 """The first and last of some times, in nanoseconds."""

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from aggregations import BarEngine, BarError, BarSpec
 from aggregations.report import nothing_left
-from gateway.bars.counts import describe
 from gateway.config import TableSettings
+from gateway.counts import describe
 from gateway.errors import TickgateError, UsageError
+from gateway.naming import default_table
 from gateway.sources import ReadAgain, Source, SourceOptions
-from gateway.sources.options import DEFAULT_TABLE
-from gateway.stamp import DATE, Stamper
+from gateway.stamp import Stamper
+from lake.columns import DATE
 
 
 def bars_of_source(source: Source, options: SourceOptions, spec: BarSpec) -> tuple[pa.Table, list[str]]:
@@ -33,9 +34,9 @@ def bars_of_source(source: Source, options: SourceOptions, spec: BarSpec) -> tup
 
 def _one_table(source: Source, options: SourceOptions) -> str:
     tables = source.tables()
-    if len(options.tables) > 1 or (len(tables) != 1 and DEFAULT_TABLE not in tables):
+    if len(options.tables) > 1 or (table := default_table(tables)) is None:
         raise UsageError(f"bars come from one table; give --table once, with one of: {', '.join(tables) or 'none'}")
-    return tables[0] if len(tables) == 1 else DEFAULT_TABLE
+    return table
 
 
 def _build(source: Source, table: str, timezone: str | None, spec: BarSpec) -> tuple[pa.Table, list[str]]:

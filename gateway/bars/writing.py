@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gateway.errors import UsageError
-from gateway.sources.ahead import map_ahead
+from gateway.threads import map_ahead
 
 _CSV_ROWS = 2**16
 _TERMINAL_ROWS = 60

@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.startup import hurry
 from gateway.errors import TickgateError
 
 COMMANDS = ("demo", "run", "export", "verify", "bars", "simulate", "tail", "status", "check", "schemas")
+_BATCH_COMMANDS = ("export", "verify", "bars")
 
 app = typer.Typer(
     help="Ticks and OHLC bars from kdb+ to Kinesis and Delta Lake.",
@@ -38,6 +40,8 @@ for _name in COMMANDS:
 
 
 def main() -> None:
+    if sys.argv[1:] and sys.argv[1] in _BATCH_COMMANDS and "--help" not in sys.argv:
+        hurry()
     try:
         app(prog_name="tickgate")
     except Exception as error:

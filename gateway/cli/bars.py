@@ -1,12 +1,13 @@
 """`tickgate bars`: bars of any source, with no lake."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from gateway.cli import source_flags as flags
+from gateway.cli.source_flags import SourceFlags, SourcesArgument, with_source_flags
 from gateway.errors import UsageError
 
 
@@ -18,8 +19,9 @@ def _column_flag(role: str, what: str) -> Any:
     return _flag(f"--{role}", "COLUMN", f"The column of {what}, if it has none of the usual names.", "Columns")
 
 
+@with_source_flags
 def bars(
-    sources: flags.SourcesArgument,
+    sources: SourcesArgument,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write CSV here, or Parquet if it ends so.")
     ] = None,
@@ -53,15 +55,8 @@ def bars(
     sym: Annotated[str | None, _column_flag("sym", "symbols")] = None,
     price: Annotated[str | None, _column_flag("price", "prices")] = None,
     size: Annotated[str | None, _column_flag("size", "sizes")] = None,
-    config: flags.ConfigFlag = None,
-    timezone: flags.TimezoneFlag = None,
-    table: flags.TableFlag = None,
-    first_date: flags.FromFlag = None,
-    last_date: flags.ToFlag = None,
-    date: flags.DateFlag = None,
-    schema: flags.SchemaFlag = None,
-    columns: flags.ColumnsFlag = None,
-    symbol: flags.SymbolFlag = None,
+    *,
+    flags: SourceFlags,
 ) -> None:
     """Make OHLC bars from ticks: CSV on stdout, a table on a terminal, or a file."""
     from aggregations import BarSpec
@@ -89,22 +84,9 @@ def bars(
 
     from gateway.bars.building import bars_of_source
     from gateway.bars.writing import check_output, print_bars, save_bars
-    from gateway.config import load_settings
     from gateway.sources import open_sources
 
-    options = flags.source_options(
-        load_settings(config) if config else None,
-        timezone=timezone,
-        table=table,
-        first_date=first_date,
-        last_date=last_date,
-        date=date,
-        schema=schema,
-        columns=columns,
-        symbol=symbol,
-        time_column=time,
-        sym_column=sym,
-    )
+    options = replace(flags.options(), time_column=time, sym_column=sym)
     if output:
         check_output(output, sources)
     result, notes = bars_of_source(open_sources(sources, options), options, spec)

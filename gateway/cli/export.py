@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli import source_flags as flags
+from gateway.cli.source_flags import SourceFlags, SourcesArgument, with_source_flags
 from gateway.errors import UsageError
 
 LakeFlag = Annotated[
@@ -30,8 +30,9 @@ class EngineName(StrEnum):
     SPARK = "spark"
 
 
+@with_source_flags
 def export(
-    sources: flags.SourcesArgument,
+    sources: SourcesArgument,
     lake: LakeFlag = None,
     bars: Annotated[
         list[str] | None,
@@ -50,15 +51,8 @@ def export(
         str | None, typer.Option("--master", metavar="URL", help="Spark's master, with --engine spark.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Read and compare everything, and write nothing.")] = False,
-    config: flags.ConfigFlag = None,
-    timezone: flags.TimezoneFlag = None,
-    table: flags.TableFlag = None,
-    first_date: flags.FromFlag = None,
-    last_date: flags.ToFlag = None,
-    date: flags.DateFlag = None,
-    schema: flags.SchemaFlag = None,
-    columns: flags.ColumnsFlag = None,
-    symbol: flags.SymbolFlag = None,
+    *,
+    flags: SourceFlags,
 ) -> None:
     """Backfill a lake with ticks and bars. Safe to run again: dates that are already there are skipped."""
     from gateway.backfill import driver
@@ -69,18 +63,8 @@ def export(
 
     if master and engine != EngineName.SPARK:
         raise UsageError("--master is Spark's: add --engine spark")
-    settings = load_settings(config, {"lake": {"uri": lake}})
-    options = flags.source_options(
-        settings,
-        timezone=timezone,
-        table=table,
-        first_date=first_date,
-        last_date=last_date,
-        date=date,
-        schema=schema,
-        columns=columns,
-        symbol=symbol,
-    )
+    settings = load_settings(flags.config, {"lake": {"uri": lake}})
+    options = flags.options(settings)
     request = Request(sources, options, settings, bars or (), not no_ticks, replace, file_format.value, jobs, dry_run)
     with ExitStack() as stack:
         cluster = None

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from gateway.errors import UsageError
 from gateway.logs import LogFormat, configure_logging
+from gateway.naming import DEFAULT_TABLE
 
 if TYPE_CHECKING:
     from gateway.config import Settings
@@ -44,7 +45,7 @@ def run(
     settings = load_settings(config, flags)
     configure_logging(log_format)
     for flag in bars or []:  # refused now, though its table may be known only once subscribed
-        bars_from_flag(flag, [flag.rpartition(":")[0] or "trade"])
+        bars_from_flag(flag, [flag.rpartition(":")[0] or DEFAULT_TABLE])
     _serve(settings, bars or [])
 
 

@@ -1,13 +1,11 @@
 """`tickgate simulate`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from gateway.cli import source_flags as flags
+from gateway.cli.source_flags import SOURCE_HELP, SourceFlags, with_source_flags
 from gateway.errors import UsageError
 
 if TYPE_CHECKING:
@@ -22,9 +20,10 @@ def _plant(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Tickerplant", **options)
 
 
+@with_source_flags
 def simulate(
     sources: Annotated[
-        list[str] | None, typer.Argument(metavar="[SOURCE]...", help=flags.SOURCE_HELP, show_default=False)
+        list[str] | None, typer.Argument(metavar="[SOURCE]...", help=SOURCE_HELP, show_default=False)
     ] = None,
     rate: Annotated[float, _feed("Rows a second; 0 is as fast as subscribers read.", min=0)] = 1000,
     batch: Annotated[int, _feed("Rows a message.", min=1, max=1_000_000)] = 1,
@@ -44,19 +43,11 @@ def simulate(
     login: Annotated[str | None, _plant("Require this login.", metavar="USER:PASSWORD")] = None,
     tls_cert: Annotated[Path | None, _plant("Serve TLS with this certificate.")] = None,
     tls_key: Annotated[Path | None, _plant("Its key, if in another file.")] = None,
-    config: flags.ConfigFlag = None,
-    timezone: flags.TimezoneFlag = None,
-    table: flags.TableFlag = None,
-    first_date: flags.FromFlag = None,
-    last_date: flags.ToFlag = None,
-    date: flags.DateFlag = None,
-    schema: flags.SchemaFlag = None,
-    columns: flags.ColumnsFlag = None,
-    symbol: flags.SymbolFlag = None,
+    *,
+    flags: SourceFlags,
 ) -> None:
     """Run a tickerplant that needs no kdb+: synthetic ticks, or a SOURCE replayed with its own dates and times."""
     from aggregations.durations import parse_duration_ns
-    from gateway.config import load_settings
     from gateway.logs import configure_logging
     from gateway.simulator.feeds import Pace
     from gateway.simulator.program import choose_feed, run_simulator, zoned_clock
@@ -67,17 +58,7 @@ def simulate(
     if flavour == "chained" and log_dir:
         raise UsageError("a chained tickerplant keeps no log; drop --log-dir")
     timer_s = (parse_duration_ns(timer) / 1e9 or None) if timer else None
-    options = flags.source_options(
-        load_settings(config) if config else None,
-        timezone=timezone,
-        table=table,
-        first_date=first_date,
-        last_date=last_date,
-        date=date,
-        schema=schema,
-        columns=columns,
-        symbol=symbol,
-    )
+    options = flags.options()
     configure_logging()
     clock = zoned_clock(options.timezone or "UTC", options.date)
     run_simulator(
@@ -89,7 +70,7 @@ def simulate(
     )
 
 
-def _tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+def _tls_context(certificate: Path | None, key: Path | None) -> "ssl.SSLContext | None":
     import ssl
 
     if certificate is None:

@@ -8,6 +8,7 @@ import typer
 
 from gateway.cli.gateway_flags import GatewayConfig, GatewayUrl
 from gateway.errors import UsageError
+from gateway.naming import DEFAULT_TABLE, default_table
 
 if TYPE_CHECKING:
     from gateway.web.report import Report
@@ -55,9 +56,9 @@ def tail(
 
 def _default_table(report: "Report") -> str:
     ticks = [name for name, table in report["tables"].items() if table["kind"] == "ticks"]
-    if len(ticks) > 1 and "trade" not in ticks:
+    if (table := default_table(ticks or [DEFAULT_TABLE])) is None:
         raise UsageError(f"name a table: one of {', '.join(report['tables'])}")
-    return ticks[0] if len(ticks) == 1 else "trade"
+    return table
 
 
 def _note_skip(rows: int) -> None:

@@ -32,7 +32,7 @@ class Column:
     rows: int
     size_bytes: int
     read: Callable[[int, int, Counter[str]], pa.Array]
-    """Rows from the first number up to the second, of which there must be some."""
+    """Rows from the first number up to the second, of which there must be some if the column has any."""
 
 
 class _Items:

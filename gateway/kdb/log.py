@@ -132,12 +132,6 @@ def log_date(path: Path) -> dt.date | None:
     return None
 
 
-def log_tables(path: Path) -> list[str]:
-    """The tables that have rows in a log, in order of appearance."""
-    with LogReader(path) as reader:
-        return list({update.table: None for block in reader.blocks() for update in block if update.num_rows})
-
-
 def count_messages(path: Path) -> tuple[int, int]:
     """Like q's `-11!(-2;path)`: the number of whole messages, and the byte where they end."""
     with LogReader(path) as reader:

@@ -12,8 +12,8 @@ from gateway.live.entries import KINESIS, Entry, Label, time_column, time_span_n
 from gateway.live.intake import OPEN_DATE
 from gateway.live.position import Position, position_state
 from gateway.live.realign import LOST_END
-from gateway.stamp import SEQ
 from lake import Lake, TickTable
+from lake.columns import SEQ
 
 _ADOPTED = "adopted"
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gateway.live.position import Position
-from gateway.stamp import SEQ
+from lake.columns import SEQ
 
 _TAIL_ROWS = 2**20
 

@@ -5,7 +5,6 @@ import datetime as dt
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import closing, suppress
 from functools import partial
 from typing import TypeVar
@@ -27,6 +26,7 @@ from gateway.live.subscription import Subscription
 from gateway.sinks.delivery import Shutdown, deliver_until_drained
 from gateway.sinks.delta import DeltaSink
 from gateway.status import SinkStatus, Status, TableStatus
+from gateway.threads import start_detached
 from gateway.web.hub import Hub
 from gateway.web.server import serve
 from lake import Lake, LakeError, RivalWriter
@@ -202,15 +202,4 @@ def _check_streams(settings: KinesisSettings, tables: list[str]) -> None:
 
 
 def _on_thread(name: str, work: Callable[[], Result]) -> asyncio.Future[Result]:
-    """Not an executor's thread, which the interpreter would wait for even if a sink's call never returned."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return asyncio.wrap_future(future)
+    return asyncio.wrap_future(start_detached(name, work))

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gateway.arrays import from_values
-from gateway.stamp import DATE, SEQ, date_column
+from gateway.stamp import date_column
 from lake import Gap, Reject
+from lake.columns import DATE, SEQ
 
 LAKE, KINESIS = "lake", "kinesis"
 Kind = Literal["ticks", "bars", "rejects", "gaps"]

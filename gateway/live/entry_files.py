@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from gateway.live.entries import Entry
+from lake.store import sync_folder
 
 Content = bytes | str  # the rows themselves, or the name of their file
 
@@ -35,7 +36,7 @@ class EntryFiles:
                 entry.write_to(file)
                 os.fsync(file.fileno())
                 size_bytes = file.tell()
-            self._sync_folder()
+            sync_folder(self._folder)
         except OSError:
             self.delete([name])
             raise
@@ -51,10 +52,3 @@ class EntryFiles:
         for content in contents:
             if isinstance(content, str):
                 (self._folder / content).unlink(missing_ok=True)
-
-    def _sync_folder(self) -> None:
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

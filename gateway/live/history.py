@@ -17,7 +17,8 @@ from gateway.live.context import Context
 from gateway.live.position import Position, row_digest, stored_schema
 from gateway.live.subscription import WHOLE_LOG, LogPart
 from gateway.pieces import Piece, Unreadable
-from gateway.stamp import SEQ, Stamper
+from gateway.stamp import Stamper
+from lake.columns import SEQ
 
 
 class _Place(NamedTuple):

@@ -19,10 +19,11 @@ from gateway.live.entries import Entry, Label, time_column, time_span_ns
 from gateway.live.history import log_schema
 from gateway.live.position import Position, position_state, row_digest, schema_state, stored_position, stored_schema
 from gateway.pieces import Piece, Unreadable, rows_as_json
-from gateway.stamp import SEQ, Stamper
+from gateway.stamp import Stamper
 from gateway.status import TableStatus
 from gateway.zones import midnight_ns
 from lake import Gap, Reject
+from lake.columns import SEQ
 
 OPEN_DATE, ENDED = "date", "ended/"  # keys of the journal's state
 _ENTRY_BYTES = 2**25

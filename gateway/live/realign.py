@@ -15,7 +15,7 @@ from gateway.live.history import held_ticks, logged_ticks
 from gateway.live.intake import Intake
 from gateway.live.position import Position
 from gateway.live.subscription import describe_log_error
-from gateway.stamp import DATE, SEQ
+from lake.columns import DATE, SEQ
 
 LOST_END = "the log lost its end while tickgate was away"  # the one gap that leaves no logged row untaken
 log = logging.getLogger(__name__)

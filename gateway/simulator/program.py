@@ -5,7 +5,6 @@ import datetime as dt
 import logging
 import signal
 import tempfile
-import zoneinfo
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gateway.config import check_timezone
+from aggregations.spec import check_zone
 from gateway.errors import UsageError
 from gateway.simulator.feeds import Feed, Pace, play, wait_for_subscriber
 from gateway.simulator.logs import holds_messages
@@ -42,10 +41,7 @@ class EmptyFeed:
 
 def zoned_clock(timezone: str, date: dt.date | None = None) -> Clock:
     """The wall clock in a zone, moved by whole days to start on `date`."""
-    try:
-        zone = zoneinfo.ZoneInfo(check_timezone(timezone))
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    zone = check_zone("--timezone", timezone)
     shift = date - dt.datetime.now(zone).date() if date else dt.timedelta()
     return lambda: dt.datetime.now(zone) + shift
 

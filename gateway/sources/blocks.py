@@ -15,13 +15,14 @@ from gateway.arrays import from_values
 from gateway.errors import TickgateError, UsageError
 from gateway.kdb.types import SYMBOL_TYPE, binary_array
 from gateway.pieces import Piece
-from gateway.sources.ahead import map_ahead
 from gateway.sources.dating import Dating, Days, split_by_date
 from gateway.sources.options import SourceOptions
-from gateway.sources.roles import SEQ, Roles, are_stored_bars
+from gateway.sources.roles import Roles, are_stored_bars
 from gateway.sources.source import Columns, Source, select
 from gateway.sources.storage import unreadable
 from gateway.sources.times import BadValue
+from gateway.threads import map_ahead
+from lake.columns import SEQ
 from lake.nanoseconds import SUFFIX
 
 BlockKey = Any

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from gateway.arrays import from_values, stored_values
 from gateway.errors import UsageError
 from gateway.kdb.types import DAY_NS
-from gateway.sources.roles import SEQ, Roles
+from gateway.sources.roles import Roles
 from gateway.sources.times import BadValue, flags, to_times
+from lake.columns import SEQ
 from lake.nanoseconds import SUFFIX, join_nanoseconds
 
 _UNIX_EPOCH = dt.date(1970, 1, 1)

@@ -18,9 +18,9 @@ from gateway.sources.arrow_columns import to_raw, to_symbols
 from gateway.sources.blocks import Block, BlockKey, BlockSource
 from gateway.sources.options import SourceOptions
 from gateway.sources.parquet_file import parquet_blocks
-from gateway.sources.roles import SEQ
 from gateway.sources.source import Columns, Source
 from gateway.sources.storage import Location, unreadable
+from lake.columns import SEQ
 from lake.store import Store
 from lake.table import KIND
 from lake.ticks import TICKS, TickTable

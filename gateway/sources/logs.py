@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from gateway.errors import UsageError
 from gateway.kdb.log import LogError, LogReader, is_log, log_date, read_log
+from gateway.naming import DEFAULT_TABLE, default_table
 from gateway.pieces import Piece
 from gateway.sources import schemas
-from gateway.sources.options import DEFAULT_TABLE, SourceOptions
+from gateway.sources.options import SourceOptions
 from gateway.sources.source import Columns, Source, select
 
 _TORQ_FOLDER = re.compile(r".+_\d{4}\.\d\d\.\d\d")
@@ -133,9 +134,9 @@ class LogSource(Source):
 
     def _table_of_columns(self) -> str:
         tables = self._options.tables or self.tables()
-        if len(tables) > 1 and DEFAULT_TABLE not in tables:
+        if (table := default_table(tables or [DEFAULT_TABLE])) is None:
             raise UsageError(f"--columns names the columns of one table; choose with --table from: {', '.join(tables)}")
-        return tables[0] if len(tables) == 1 else DEFAULT_TABLE
+        return table
 
 
 def _checked(pieces: Iterator[Piece], schema: pa.Schema, where: str) -> Iterator[Piece]:

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 
 from aggregations.spec import BarError, check_zone
 from gateway.errors import UsageError
+from gateway.naming import DEFAULT_TABLE
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-DEFAULT_TABLE = "trade"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -13,10 +14,10 @@ import pyarrow as pa
 from gateway.errors import TickgateError
 from gateway.kdb.hdb import StoredTable
 from gateway.pieces import Piece
-from gateway.sources.ahead import map_ahead
 from gateway.sources.blocks import Block, BlockKey, BlockSource, row_number
 from gateway.sources.options import SourceOptions
 from gateway.sources.source import Columns, Source
+from gateway.threads import map_ahead
 
 
 class OpenPartition(Protocol):
@@ -81,13 +82,11 @@ class PartitionedSource(Source):
         return dated + sum(part.estimate_rows(table, date) for part in self._undated[table])
 
     def schema(self, table: str) -> pa.Schema:
-        """The latest, since columns are added over the years."""
-        for date in sorted(self._dated[table], reverse=True):
-            for partition in self._dated[table][date]:
-                with suppress(TickgateError):  # Reading that date will report it.
-                    if len(schema := schema_of(partition)):
-                        return schema
-        return next(filter(len, (part.schema(table) for part in reversed(self._undated[table]))), pa.schema([]))
+        """That of the latest rows, since columns are added over the years. With no rows, the latest declared."""
+        latest_first = [part for _, parts in sorted(self._dated[table].items(), reverse=True) for part in parts]
+        undated = (part.schema(table) for part in reversed(self._undated[table]))
+        with_rows = chain(_readable(schema_of, latest_first), undated)
+        return next(filter(len, chain(with_rows, _readable(declared_schema, latest_first))), pa.schema([]))
 
 
 def open_hdb(path: Path, tables: Mapping[str, Sequence[StoredTable]], options: SourceOptions) -> Source:
@@ -106,6 +105,18 @@ def schema_of(partition: Partition) -> pa.Schema:
     opened = partition.open()
     first = range(min(opened.rows, opened.block_rows, 1024))
     return opened.fetch(first, opened.names)(Counter()).schema if first else pa.schema([])
+
+
+def declared_schema(partition: Partition) -> pa.Schema:
+    """That of no rows, in which a general list has no type."""
+    opened = partition.open()
+    return opened.fetch(range(0), opened.names)(Counter()).schema
+
+
+def _readable(schema: Callable[[Partition], pa.Schema], partitions: Sequence[Partition]) -> Iterator[pa.Schema]:
+    for partition in partitions:
+        with suppress(TickgateError):  # Reading that date will report it.
+            yield schema(partition)
 
 
 class _DatedByRows(BlockSource):

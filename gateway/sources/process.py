@@ -167,6 +167,6 @@ def _import_pykx() -> ModuleType:
     try:
         import pykx
     except ImportError:
-        raise UsageError(f"{SCHEME} sources need PyKX: pip install 'tickgate[pykx]'") from None
+        raise UsageError(f"{SCHEME} sources need PyKX: pip install 'pykx>=4.2,<5'") from None
     module: ModuleType = pykx
     return module

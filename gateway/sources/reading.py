@@ -10,10 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from gateway.config import TableSettings
+from gateway.counts import describe
 from gateway.errors import UsageError
+from gateway.naming import default_table
 from gateway.sources.locate import open_sources
-from gateway.sources.options import DEFAULT_TABLE, SourceOptions, parse_date
-from gateway.stamp import SEQ, Stamper
+from gateway.sources.options import SourceOptions, parse_date
+from gateway.stamp import Stamper
+from lake.columns import SEQ, conform
 
 Locations = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -62,22 +65,23 @@ def read(
     else:
         opened = open_sources(_locations(source), options)
     tables = opened.tables()
-    if len(tables) != 1 and DEFAULT_TABLE not in tables:
+    if (table := default_table(tables)) is None:
         raise UsageError(f"choose a table of {opened.name}; it has: {', '.join(tables) or 'none'}")
-    table = tables[0] if len(tables) == 1 else DEFAULT_TABLE
     if not opened.dates(table) and (options.date or options.first_date or options.last_date):
         raise UsageError(f"{opened.name} has no {table} on the dates asked for")
 
     tally: Counter[str] = Counter()
     stamper = Stamper(table, timezone, TableSettings(columns=None, symbols=None), None, tally)
     batches = [batch for day in opened.dates(table) for batch in stamper.stamp_all(opened.read(table, day, tally), day)]
-    notes = [*opened.take_notes(), *(f"{reason}: {count:,}" for reason, count in (+tally).items())]
+    if not batches:  # only to learn the columns
+        stamper.stamp(pa.RecordBatch.from_pylist([], opened.schema(table)), dt.date(2000, 1, 1), 0)
+    notes = [*opened.take_notes(), *describe(tally)]
     for reason, rows in Counter(reject.reason for reject in stamper.rejects).items():
         notes.append(f"{rows:,} rows or messages were left out: {reason}")
     for note in notes:
         warnings.warn(note, SourceWarning, stacklevel=2)
     final = stamper.schema
-    return pa.Table.from_batches([_widened(batch, final) for batch in batches], final).drop_columns(SEQ)
+    return pa.Table.from_batches([conform(batch, final, opened.name) for batch in batches], final).drop_columns(SEQ)
 
 
 def _locations(source: Any) -> list[str | os.PathLike[str]]:
@@ -91,13 +95,3 @@ def _locations(source: Any) -> list[str | os.PathLike[str]]:
         if not isinstance(item, str | os.PathLike):
             raise UsageError(f"a source is a path, a URL, a list of those, or a PyKX table, not {type(item).__name__}")
     return found
-
-
-def _widened(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """With nulls for the columns that were added later."""
-    if batch.schema == schema:
-        return batch
-    columns = [
-        batch[f.name].cast(f.type) if f.name in batch.schema.names else pa.nulls(len(batch), f.type) for f in schema
-    ]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from aggregations import BarError, BarSpec
 from gateway.sources.options import SourceOptions
 
-SEQ = "_seq"
 _BAR_COLUMNS = {"date", "start", "start_ns", "end", "end_ns", "open", "close", "partial"}
 _DATE_NAMES = ("date", "trade_date", "trading_date", "trading_day")
 

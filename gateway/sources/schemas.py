@@ -14,7 +14,7 @@ from gateway.kdb.hdb_columns import read_serialised
 from gateway.kdb.hdb_file import HdbFile
 from gateway.kdb.schema_file import parse_schemas
 from gateway.sources.partitioned import schema_of
-from gateway.sources.roles import SEQ
+from lake.columns import SEQ
 
 _MAX_SCRIPT_BYTES = 2**22
 

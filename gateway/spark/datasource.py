@@ -14,16 +14,15 @@ from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
-from aggregations.spec import USUAL_NAMES
 from gateway.backfill.plan import sampled_schema
 from gateway.backfill.reading import SourceTable
 from gateway.config import TableSettings
 from gateway.errors import TickgateError, UsageError
+from gateway.naming import default_table, symbol_column
 from gateway.sources import SourceOptions, open_sources
-from gateway.sources.options import DEFAULT_TABLE, parse_date
-from gateway.stamp import DATE, SEQ
+from gateway.sources.options import parse_date
 from lake import split_nanoseconds
-from lake.columns import to_stored
+from lake.columns import DATE, SEQ, to_stored
 
 OPTIONS = (
     *("path", "table", "date", "from", "to", "select", "symbols", "timezone"),
@@ -94,13 +93,13 @@ def _plan(options: Mapping[str, str]) -> _Reader:
         raise UsageError(f"mode: {options['mode']!r} is neither {FAILFAST} nor {DROPMALFORMED}")
     source = open_sources([_location(options)], _source_options(options))
     tables = source.tables()
-    if len(tables) != 1 and DEFAULT_TABLE not in tables:
+    if (name := default_table(tables)) is None:
         raise UsageError(f"set the option table to one of those in {source.name}: {', '.join(tables) or 'none'}")
-    name = tables[0] if len(tables) == 1 else DEFAULT_TABLE
     dates = source.dates(name)
     symbols, selected = _listed(options, "symbols"), _listed(options, "select")
     # `date`, `_seq` and the nanoseconds always come. The symbol is read, if only to choose rows by.
-    columns = selected and (*selected, *(_symbol_columns(source.schema(name)) if symbols else ()))
+    chosen_by = symbol_column(source.schema(name).names) if selected and symbols else None
+    columns = (*selected, chosen_by) if chosen_by else selected
     selection = TableSettings(columns=list(selected) or None, symbols=list(symbols) or None)
     table = SourceTable(source, name, options.get("timezone"), selection)
 
@@ -139,10 +138,6 @@ def _source_options(options: Mapping[str, str]) -> SourceOptions:
 
 def _listed(options: Mapping[str, str], name: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in options[name].split(",")) if name in options else ()
-
-
-def _symbol_columns(raw: pa.Schema) -> list[str]:
-    return [name for name in raw.names if name.lower() in USUAL_NAMES["sym"]]
 
 
 def _narrowed(schema: pa.Schema, selected: tuple[str, ...], table: SourceTable) -> pa.Schema:

@@ -22,6 +22,7 @@ import pyarrow as pa
 from gateway.backfill.results import EXPECTED_ERRORS
 from gateway.errors import TickgateError, UsageError
 from gateway.spark.session import cause_of, spark_session
+from lake.store import is_writable_folder, nearest_existing
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -135,8 +136,7 @@ def _answer(place: _Place, task: Callable[[], object], _input: object) -> Iterat
 @contextmanager
 def _marker_near(lake: Path) -> Iterator[Path | None]:
     """A passing file in the lake, or in its nearest parent that exists. None if there is no writing there."""
-    folder = next(path for path in (lake, *lake.parents) if os.path.exists(path))
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+    if not is_writable_folder(folder := nearest_existing(lake)):
         yield None  # The export's own check of the lake says what is wrong.
         return
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".tickgate-") as marker:

@@ -15,9 +15,9 @@ from gateway.check import subscribe_and_leave
 from gateway.config import Settings
 from gateway.conform import is_untyped
 from gateway.errors import ConfigError
-from gateway.stamp import DATE, SEQ, Stamper
+from gateway.stamp import Stamper
 from lake import Lake
-from lake.columns import to_stored
+from lake.columns import DATE, SEQ, to_stored
 from lake.nanoseconds import SUFFIX, with_leaf_type
 
 SCHEMAS_VERSION = 1

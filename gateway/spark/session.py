@@ -28,7 +28,7 @@ def spark_session(master: str | None, settings: dict[str, str] | None = None) ->
     try:
         from pyspark.sql import SparkSession
     except ImportError:
-        raise UsageError("--engine spark needs PySpark: pip install 'tickgate[spark]'") from None
+        raise UsageError("--engine spark needs PySpark: pip install 'pyspark[pipelines]>=4.2,<5'") from None
     if master is None and (running := SparkSession.getActiveSession()):
         yield running
         return

@@ -11,7 +11,7 @@ from gateway.errors import TickgateError, UsageError
 from gateway.web.address import Address
 from gateway.web.report import Report
 
-TIMEOUT_S = 60
+TIMEOUT_S = 10  # a subscription's heartbeat comes several times in this
 
 
 def fetch_report(address: Address) -> Report:

@@ -146,5 +146,6 @@ def test_a_lake_made_with_another_zone_or_other_bars_fails(check, tmp_path):
 
 def test_offline_connects_to_nothing(check, proxy, dead_address):
     assert check({"feed.address": dead_address}, "--offline") == (0, {"settings": ("ok", "valid")})
-    assert check({"feed.address": None}, "--offline")[0] == 78
+    for wrong in {"feed.address": None}, {"lake.uri": "s3:/bucket/market"}, {"lake.uri": "ftp://host/market"}:
+        assert check(wrong, "--offline")[0] == 78
     assert not proxy.calls

@@ -28,7 +28,7 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("spark"):
         if importlib.util.find_spec("pyspark") is None:
-            pytest.skip("PySpark is not installed: pip install 'tickgate[spark]'")
+            pytest.skip("PySpark is not installed: pip install '.[spark]'")
         if not has_java():
             pytest.skip("Spark needs Java 17 or later")
 

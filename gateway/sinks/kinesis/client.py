@@ -1,6 +1,5 @@
 """The two Kinesis calls that we make, through boto3, with each failure as one line."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +30,6 @@ _CREDENTIAL_CODES = {
     "InvalidSignatureException",
     "UnrecognizedClientException",
 }
-_STREAM_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,128}")
 
 
 class KinesisUnavailable(TickgateError):
@@ -78,10 +76,6 @@ class KinesisClient:
         self._boto.meta.events.register("before-call.kinesis.PutRecords", _use_our_body)
 
     def describe(self, name: str) -> Stream:
-        if not _STREAM_NAME.fullmatch(name):
-            raise ConfigError(
-                f"kinesis.stream: {name!r} is no stream name; use up to 128 letters, digits, _ . - and {{table}}"
-            )
         with self._explained(name, "DescribeStreamSummary"):
             summary = self._boto.describe_stream_summary(StreamName=name)["StreamDescriptionSummary"]
         if summary["StreamStatus"] not in ("ACTIVE", "UPDATING"):

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from gateway.errors import TickgateError
 from gateway.sinks.kinesis.client import MAX_CONNECTIONS, THROTTLE_CODES, KinesisClient, Throttled
 from gateway.sinks.kinesis.records import Records
 from gateway.status import SinkStatus
+from gateway.threads import start_detached
 
 MAX_CALL_RECORDS = 500
 MAX_CALL_BYTES = 4 * 2**20  # Kinesis takes 10 MiB, but a smaller call is cheaper to repeat. One record may exceed it
@@ -108,12 +109,9 @@ class Delivery:
 
 
 def run_tasks(tasks: Sequence[Task], give_up: threading.Event) -> bool:
-    """Runs the tasks side by side. False if `give_up` is set before they all end.
-
-    A call in flight cannot be interrupted, so each task has a daemon thread, which neither we nor the process wait for.
-    """
+    """Runs the tasks side by side. False if `give_up` is set first: a call in flight is then left to itself."""
     stop = threading.Event()
-    running = {_start(task, stop) for task in tasks}
+    running = {start_detached("kinesis-call", partial(task, stop)) for task in tasks}
     try:
         while running and not give_up.is_set():
             ended, running = wait(running, _GIVE_UP_CHECK_S, FIRST_EXCEPTION)
@@ -122,18 +120,3 @@ def run_tasks(tasks: Sequence[Task], give_up: threading.Event) -> bool:
         return not running
     finally:
         stop.set()
-
-
-def _start(task: Task, stop: threading.Event) -> Future[None]:
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            task(stop)
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    threading.Thread(target=run, name="kinesis-call", daemon=True).start()
-    return future

@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from aggregations.spec import USUAL_NAMES
+from gateway.conform import is_text
+from gateway.naming import symbol_column
 from lake import Reject, split_nanoseconds
 from lake.text import to_json_lines
 
@@ -126,18 +127,13 @@ def remove_oversized(records: Records, max_bytes: int, compressed: bool) -> list
 
 def _by_symbol(table: str, rows: pa.RecordBatch, value_of: Callable[[str], object], dtype: type) -> NDArray[Any]:
     """`value_of` each row's symbol, called once a symbol. The table's name stands in where there is no symbol."""
-    names = {field.name.lower(): field.name for field in reversed(rows.schema) if _is_text(field.type)}
-    name = next((names[usual] for usual in USUAL_NAMES["sym"] if usual in names), None)
+    name = symbol_column(field.name for field in rows.schema if is_text(field.type))
     symbols = rows[name].cast(pa.string()) if name else pa.nulls(len(rows), pa.string())
     encoded = pc.dictionary_encode(symbols, null_encoding="encode")
     distinct = pl.Series(encoded.dictionary).fill_null("").replace("", table).to_list()
     values: NDArray[Any] = np.fromiter(map(value_of, distinct), dtype, len(distinct))
     indexes: NDArray[np.int32] = encoded.indices.to_numpy()
     return values[indexes]
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_dictionary(kind))
 
 
 @lru_cache(_CACHED_SYMBOLS)

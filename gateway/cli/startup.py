@@ -1,0 +1,27 @@
+"""Shortens a batch command's start and end, which are most of its time on a small source."""
+
+import atexit
+import gc
+import sys
+from importlib.abc import MetaPathFinder
+
+# Imports make many objects and little garbage, so Python's default of 700 spends long looking for some.
+_OBJECTS_A_COLLECTION = 50_000
+
+
+class _NoPandas(MetaPathFinder):
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def hurry() -> None:
+    """Only for a process of our own, which hands Arrow nothing from pandas."""
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)
+    import pyarrow as pa
+
+    # At its first conversion, and only then, Arrow imports pandas to ask whether the value is a Series.
+    sys.meta_path.insert(0, finder := _NoPandas())
+    pa.scalar(0)
+    sys.meta_path.remove(finder)
