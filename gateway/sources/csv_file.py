@@ -5,6 +5,7 @@ import io
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,6 @@ from gateway.sources.times import BadValue
 _HEAD_BYTES = 2**18
 _MOST_LINES_IN_A_CELL = 1000
 _OPEN_QUOTE = "opens a cell that does not end with one; close it, and double any quote inside"
-_SYMBOL_BYTES = pa.dictionary(pa.int32(), pa.binary())
 
 
 class CsvFile(TextFile):
@@ -73,8 +73,8 @@ class CsvFile(TextFile):
 
     def _check_quotes(self, content: memoryview, rows: int) -> None:
         """A quote left open in a row's last cell would swallow the rows after it, and Arrow would say nothing."""
-        octets = np.frombuffer(content, np.uint8)
-        if (octets == ord('"')).any() and np.count_nonzero(octets[:-1] == ord("\n")) + 1 != rows:
+        has_quote = b'"' in cast(bytes, content.obj)  # Bytes search far faster than a view of them.
+        if has_quote and np.count_nonzero(np.frombuffer(content[:-1], np.uint8) == ord("\n")) + 1 != rows:
             for row, (_, cells) in enumerate(self._filled_rows(bytes(content))):
                 if cells is None:
                     raise BadValue(row, '"', _OPEN_QUOTE)
@@ -82,9 +82,7 @@ class CsvFile(TextFile):
     def _quick_type(self, name: str, roles: Roles) -> pa.DataType:
         """What the parser itself can be trusted to make of a column. All else comes as bytes, to be looked at."""
         known = self._types.get(name)
-        if name == roles.sym:
-            return _SYMBOL_BYTES
-        if name == roles.time or known == pa.string() or self._layout.decimal_mark == ",":
+        if name in (roles.time, roles.sym) or known == pa.string() or self._layout.decimal_mark == ",":
             return pa.binary()
         if known == pa.float64() or is_price(name, roles):
             return pa.float64()
@@ -142,7 +140,7 @@ def _blank_rows(cells: pa.RecordBatch) -> pa.Array | None:
         if pa.types.is_primitive(column.type):
             empty = column.is_null()
         else:
-            text = column.cast(pa.binary()).view(pa.string())
+            text = column.view(pa.string())
             empty = pc.invert(pc.binary_length(pc.ascii_trim_whitespace(text)).cast(pa.bool_()))
         blank = empty if blank is None else pc.and_(blank, empty)
         if not blank.true_count:

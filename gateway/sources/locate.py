@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gateway.errors import TickgateError, UsageError
 from gateway.sources.blocks import BlockSource
@@ -13,8 +14,10 @@ from gateway.sources.options import SourceOptions
 from gateway.sources.roles import are_stored_bars
 from gateway.sources.source import Source
 from gateway.sources.storage import Location, unreadable
-from gateway.sources.text_types import TextTypes
 from lake.store import Store
+
+if TYPE_CHECKING:
+    from gateway.sources.text_types import TextTypes
 
 _DATA_FILE = re.compile(r"\.(parquet|pq|(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
 _EXPORTED_FILE = re.compile(r"([A-Za-z]\w*)/(date=[^/]+/[^/]+|\d{4}-\d\d-\d\d\.\w+)")
@@ -211,7 +214,9 @@ class _Finder:
         self._parts.append(file)
         return file.names()
 
-    def _types_of(self, table: str) -> TextTypes:
+    def _types_of(self, table: str) -> "TextTypes":
+        from gateway.sources.text_types import TextTypes
+
         if table not in self._text_types:
             stored = self._options.stored_schema
             self._text_types[table] = TextTypes(stored(table) if stored else None)

@@ -14,7 +14,7 @@ from gateway.sources.source import Columns
 from gateway.sources.storage import Location, unreadable
 from gateway.sources.text_types import TextTypes
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**23
 FIRST_BLOCK_BYTES = 2**16
 """Small, so that a look at the schema is quick."""
 MAX_LINE_BYTES = 2**24

@@ -28,18 +28,50 @@ Text = NDArray[np.uint8]
 def parse_times(text: Text, offsets: NDArray[np.int32], order: int, ns: NDArray[np.int64], forms: Text) -> int:
     """Fills in each row's nanoseconds and form. Returns the forms that occur, a bit each."""
     seen = 0
+    # The last time read in full: where it is, where its decimals are within it, its form and its whole second.
+    known_at = known_size = point = decimals = known_form = second_ns = 0
     for row in range(len(ns)):
         at, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
         while at < end and text[at] <= _SPACE:
             at += 1
         while at < end and text[end - 1] <= _SPACE:
             end -= 1
-        form, value = (EMPTY, 0) if at == end else _parse(text, int(at), int(end), order)
+        start, size = int(at), int(end - at)
+        if decimals and size == known_size and _same_second(text, start, known_at, size, point, decimals):
+            billionths, after = _fraction(text, start + point, start + size)
+            if after == start + point + 1 + decimals:
+                ns[row], forms[row] = second_ns + billionths, known_form
+                continue
+        form, value = (EMPTY, 0) if at == end else _parse(text, start, start + size, order)
         if value == _FAILED:
             form, value = BAD, 0
+        point = _decimal_point(text, start, start + size) - start if value > 0 and value % _SECOND_NS else -1
+        decimals = _digits(text, start + point + 1, start + size)[1] if point > 0 else 0
+        known_at, known_size, known_form, second_ns = start, size, form, value - value % _SECOND_NS
         ns[row], forms[row] = value, form
         seen |= 1 << form
     return seen
+
+
+@inlined
+def _decimal_point(text: Text, at: int, end: int) -> int:
+    """Where the point is in ":ss.", or -1."""
+    for place in range(end - 2, at + 2, -1):
+        if text[place] == _DOT:
+            return place if text[place - 3] == _COLON else -1
+    return -1
+
+
+@inlined
+def _same_second(text: Text, one: int, other: int, size: int, point: int, decimals: int) -> bool:
+    """Whether two times are written alike but for their decimals, as most neighbours in a busy feed are."""
+    for place in range(point, -1, -1):
+        if text[np.uint64(one + place)] != text[np.uint64(other + place)]:
+            return False
+    for place in range(point + 1 + decimals, size):
+        if text[np.uint64(one + place)] != text[np.uint64(other + place)]:
+            return False
+    return True
 
 
 @inlined

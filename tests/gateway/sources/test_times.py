@@ -96,3 +96,22 @@ def test_words_for_null():
 @given(st.lists(st.integers(instant("1678-01-01"), instant("2261-12-31")), min_size=1))
 def test_any_instant_that_numpy_writes_is_read_back(instants):
     assert parsed(*np.array(instants, "M8[ns]").astype(str).tolist()) == (ZONELESS, instants)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "2024-01-31T09:30:06.{}",
+        "1969-12-31T23:59:58.{}",
+        "2024-01-31 09:30:06.{}+08:00",
+        "9:30:06.{} PM",
+        "-0D00:00:01.{}",
+    ],
+)
+def test_a_time_reads_the_same_after_others_of_its_second(form):
+    cells = [form.format(decimals) for decimals in ("250", "750", "000", "001", "5", "123456789", "987654321")]
+    cells += [cell.translate(str.maketrans("68P", "79A")) for cell in cells[::-1]]
+    assert to_times(pa.array(cells)).equals(pa.concat_arrays([to_times(pa.array([cell])) for cell in cells]))
+    with pytest.raises(BadValue) as raised:
+        to_times(pa.array([form.format("250"), form.format("2x0")]))
+    assert raised.value.row == 1
