@@ -17,6 +17,7 @@ from gateway.config import load_settings
 from gateway.errors import UsageError
 from gateway.live.daemon import Daemon
 from gateway.logs import configure_logging
+from gateway.signals import STOP_SIGNALS, on_stop_signal
 from gateway.simulator.feeds import Pace, play
 from gateway.simulator.program import zoned_clock
 from gateway.simulator.server import Listen, serve
@@ -123,10 +124,9 @@ async def _run(
         daemon = Daemon(load_settings(config))
         running = asyncio.create_task(daemon.run())
         showing = asyncio.create_task(_show(plant, feed, daemon, kinesis_url, duration_s))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, showing.cancel)
+        on_stop_signal(asyncio.get_running_loop(), showing.cancel)
         await asyncio.wait([running, showing], return_when=asyncio.FIRST_COMPLETED)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)  # a second one exits at once
         showing.cancel()
         daemon.stop()

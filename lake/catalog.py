@@ -67,9 +67,9 @@ class Lake:
     def gaps(self, table: str) -> list[Gap]:
         return self._gaps.of_table(table)
 
-    def remove_gaps(self, table: str, date: dt.date) -> None:
-        """For a date that has been filled from another source. What Kinesis alone missed stays on record."""
-        self._gaps.remove(table, date)
+    def remove_gaps(self, table: str, date: dt.date, before_seq: int) -> None:
+        """For a date filled that far from another source. What Kinesis alone missed stays on record."""
+        self._gaps.remove(table, date, before_seq)
 
     def upkeep(self) -> None:
         """Looks after the ledgers and every table opened so far. Cheap when there is nothing to do."""

@@ -80,11 +80,13 @@ class GapLedger(Ledger):
             gaps += map(Gap, *(column.to_pylist() for column in columns[: len(GAP_COLUMNS)]))
         return sorted(gaps, key=lambda gap: (gap.date, gap.start_ns, gap.end_ns))
 
-    def remove(self, table: str, date: dt.date) -> None:
+    def remove(self, table: str, date: dt.date, before_seq: int) -> None:
         def step() -> None:
-            files = self._log.files(date)
+            if not (files := self._log.files(date)):
+                return
             rows = read_all(self._store, files, self._schema)
-            kept = rows.filter(pc.or_(pc.not_equal(rows["table"], table), pc.not_equal(rows["sink"], "all")))
+            is_ours = pc.and_(pc.equal(rows["table"], table), pc.equal(rows["sink"], "all"))
+            kept = rows.filter(pc.invert(pc.and_(is_ours, pc.less(rows["first_seq"].fill_null(0), before_seq))))
             if len(kept) < len(rows):
                 self._log.commit(Change(self._write(date, kept), files))
 

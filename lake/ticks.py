@@ -17,6 +17,9 @@ from lake.scan import ANY_SEQ, scan
 from lake.store import Store
 from lake.table import Table
 
+Span = tuple[int, int]
+"""The first and last of some times, in nanoseconds."""
+
 TICKS = "ticks"
 WRITER = "tickgate/writer"
 
@@ -134,10 +137,23 @@ class TickTable(Table):
             if written.schema is not None:
                 self._admit(written.schema)
             if self._log.schema is not None:
-                self._log.commit(Change(written.files, old, {_cursor_name(date): next_seq, _seal_name(date): next_seq}))
+                marks = {_cursor_name(date): next_seq, _seal_name(date): next_seq} | self._replaced_marks(date, old)
+                if written.rows > sum(file.rows for file in old):
+                    marks[_filled_name(date)] = next_seq
+                self._log.commit(Change(written.files, old, marks))
                 self._appended.pop(date, None)
 
         self._transact(step)
+
+    def filled_to_seq(self, date: dt.date) -> int | None:
+        """The cursor, if the commit that put it there made the date anew, with more rows than it had."""
+        return self._transact(
+            lambda: seq if (seq := self._log.mark(_filled_name(date))) == self._cursor(date) else None
+        )
+
+    def replaced_span(self, date: dt.date, column: str) -> Span | None:
+        """The first and last time in a column, of all the rows that the date has lost by being made anew."""
+        return self._transact(lambda: self._replaced_span(date, column))
 
     def read(
         self,
@@ -160,17 +176,32 @@ class TickTable(Table):
         for batch in scan(self._store, files, needed, ranges, by_seq=ordered):
             yield batch.select(names)
 
-    def time_spans(self, column: str) -> dict[dt.date, tuple[int, int]]:
+    def time_spans(self, column: str) -> dict[dt.date, Span]:
         """Each date's first and last time in a column, in ns. Dates where it is all null are left out."""
-        spans: dict[dt.date, tuple[int, int]] = {}
         schema, files = self._transact(lambda: (self._log.schema, self._log.files()))
-        for file in files:
-            if span := file.bounds.get(column + SUFFIX) or self._measure(file, _field(schema, column, self.uri)):
-                low, high = spans.get(file.date, span)
-                spans[file.date] = min(low, span[0]), max(high, span[1])
-        return dict(sorted(spans.items()))
+        return dict(sorted(self._spans(files, _field(schema, column, self.uri)).items())) if files else {}
 
-    def _measure(self, file: DataFile, field: pa.Field) -> tuple[int, int] | None:
+    def _spans(self, files: Sequence[DataFile], field: pa.Field) -> dict[dt.date, Span]:
+        spans: dict[dt.date, Span] = {}
+        for file in files:
+            if span := file.bounds.get(field.name + SUFFIX) or self._measure(file, field):
+                spans[file.date] = _joined(span, spans.get(file.date))
+        return spans
+
+    def _replaced_span(self, date: dt.date, column: str) -> Span | None:
+        first_ns, last_ns = map(self._log.mark, _replaced_names(date, column))
+        return None if first_ns is None or last_ns is None else (first_ns, last_ns)
+
+    def _replaced_marks(self, date: dt.date, old: Sequence[DataFile]) -> dict[str, int]:
+        """Bars made from the old rows outlive them, and only this says where to look for those."""
+        marks: dict[str, int] = {}
+        for field in self._log.schema or []:
+            if pa.types.is_timestamp(field.type) and (span := self._spans(old, field).get(date)):
+                span = _joined(span, self._replaced_span(date, field.name))
+                marks.update(zip(_replaced_names(date, field.name), span, strict=True))
+        return marks
+
+    def _measure(self, file: DataFile, field: pa.Field) -> Span | None:
         """For a file whose entry in the log has no bounds, as when one of its row groups is all null."""
         ends = [
             end
@@ -193,6 +224,18 @@ def _cursor_name(date: dt.date) -> str:
 
 def _seal_name(date: dt.date) -> str:
     return f"{_cursor_name(date)}/sealed"
+
+
+def _filled_name(date: dt.date) -> str:
+    return f"{_cursor_name(date)}/filled"
+
+
+def _replaced_names(date: dt.date, column: str) -> list[str]:
+    return [f"{_cursor_name(date)}/replaced/{column}/{end}" for end in ("first", "last")]
+
+
+def _joined(span: Span, other: Span | None) -> Span:
+    return (min(span[0], other[0]), max(span[1], other[1])) if other else span
 
 
 def _field(schema: pa.Schema, name: str, where: str) -> pa.Field:

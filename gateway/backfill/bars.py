@@ -13,12 +13,12 @@ import aggregations
 from aggregations import BarSpec
 from gateway.backfill.engine import row_counter
 from gateway.backfill.history import History, day_range_ns, days_around, days_within
-from gateway.backfill.reading import Span
 from gateway.config import BarSettings
 from gateway.kdb.types import DAY_NS
 from lake import BarTable, Gap, Lake
 from lake.bar_diff import positions
 from lake.bars import Announce
+from lake.ticks import Span
 
 Range = tuple[int, int]
 """Half open, in nanoseconds."""

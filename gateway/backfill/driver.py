@@ -14,7 +14,6 @@ from gateway.backfill.engine import Engine, LocalEngine, in_order
 from gateway.backfill.history import History, LakeHistory, SourceHistory
 from gateway.backfill.plan import DELTA, Planner, Request, TablePlan
 from gateway.backfill.progress import Watcher
-from gateway.backfill.reading import Span
 from gateway.backfill.results import DateResult, Outcome, Report
 from gateway.backfill.targets import DeltaTarget, FileTarget, Outdated, Target
 from gateway.backfill.tasks import Compare, TickOutput, TickTask
@@ -76,15 +75,13 @@ class _Export:
         name = plan.table.name
         in_lake = plan.keeps_ticks and self._request.file_format == DELTA
         try:
-            ticks = self._request.lake.ticks(name, None)
-            before = {column: ticks.time_spans(column) for column in plan.time_columns} if in_lake else {}
             outputs = dict(self._export_ticks(plan))
             if self._request.dry_run:
                 self.report.note(*(f"{bars} would be brought up to date from {name}" for bars in plan.bars))
             elif plan.bars and any(not output.result.outcome.is_problem for output in outputs.values()):
                 history = LakeHistory(self._request.lake, name) if in_lake else self._source_history(plan, outputs)
                 for bars, spec in plan.bars.items():
-                    self._export_bars(bars, spec, plan, history, outputs, before)
+                    self._export_bars(bars, spec, plan, history, outputs)
         except Exception as error:  # the lake is out of reach, say, when a task is made
             self._finish(DateResult.failure(name, None, error), 0)
 
@@ -117,13 +114,7 @@ class _Export:
         return history
 
     def _export_bars(
-        self,
-        name: str,
-        spec: BarSpec,
-        plan: TablePlan,
-        history: History,
-        outputs: dict[dt.date, TickOutput],
-        spans_before: dict[str, dict[dt.date, Span]],
+        self, name: str, spec: BarSpec, plan: TablePlan, history: History, outputs: dict[dt.date, TickOutput]
     ) -> None:
         exported = {date: output.result for date, output in outputs.items() if not output.result.outcome.is_problem}
         if not (columns := history.column_names(max(exported, key=lambda date: exported[date].rows))):
@@ -131,9 +122,7 @@ class _Export:
         columns = list(dict.fromkeys([*columns, *plan.schema.names]))
         maker = BarMaker(spec, plan.table.timezone or "UTC", history, columns, self._target.gaps(history.table))
         dates = set().union(*map(maker.dates_touched, exported))
-        for date, (first_ns, last_ns) in spans_before.get(spec.time_column(columns), {}).items():
-            if date in exported and exported[date].outcome == Outcome.REPLACED:
-                dates |= maker.dates_overlapping((first_ns, last_ns + 1), self._target.bar_dates(name, maker))
+        dates = dates.union(*(self._target.stale_dates(name, maker, date) for date in exported))
 
         # A date replaced with nothing looks like a missing one, but its old bars must go.
         emptied = {date for date, result in exported.items() if self._request.replace and not result.rows}

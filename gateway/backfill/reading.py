@@ -4,7 +4,6 @@ import datetime as dt
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,9 +16,7 @@ from gateway.pieces import Piece
 from gateway.sources import Source
 from gateway.stamp import Stamper
 from gateway.threads import read_ahead
-
-Span: TypeAlias = tuple[int, int]
-"""The first and last of some times, in nanoseconds."""
+from lake.ticks import Span
 
 # Rejects wait in memory for their date's commit. Past these, the cause is a wrong schema, not a few bad rows.
 MOST_REJECTS = 100_000

@@ -27,8 +27,8 @@ class Target(Protocol):
 
     def commit_bars(self, name: str, maker: BarMaker, made: DateBars) -> DateResult: ...
 
-    def bar_dates(self, name: str, maker: BarMaker) -> list[dt.date]:
-        """The dates that have bars already, where a replaced date's ticks may have left some."""
+    def stale_dates(self, name: str, maker: BarMaker, date: dt.date) -> set[dt.date]:
+        """The bar dates in which ticks that this date once had may have left bars."""
 
     def gaps(self, table: str) -> Sequence[Gap]: ...
 
@@ -58,8 +58,8 @@ class DeltaTarget:
         if not isinstance(task, WriteDelta):
             self._lake.add_rejects(output.result.rejects)
             return
+        ticks = self._lake.ticks(task.table.name, task.table.timezone)
         if task.writer and output.written:
-            ticks = self._lake.ticks(task.table.name, task.table.timezone)
             try:
                 ticks.commit_date(output.written, output.next_seq, task.held.cursor)
             except LakeError as error:
@@ -67,9 +67,10 @@ class DeltaTarget:
                 if not isinstance(error, RivalWriter) and ticks.schema() != task.writer.known:
                     raise Outdated from error
                 raise
-            if output.result.rows > task.held.rows:  # it brings the rows that the daemon could not get
-                self._lake.remove_gaps(task.table.name, task.date)
-        self._lake.add_rejects(output.result.rejects)  # also for a skipped date: the last run may have died here
+        # The rest is done for a skipped date too: the last run may have died here.
+        if filled_to_seq := ticks.filled_to_seq(task.date):  # It has the rows that the daemon could not get.
+            self._lake.remove_gaps(task.table.name, task.date, filled_to_seq)
+        self._lake.add_rejects(output.result.rejects)
 
     def commit_bars(self, name: str, maker: BarMaker, made: DateBars) -> DateResult:
         table = open_bar_table(self._lake, name, maker.spec, maker.timezone)
@@ -82,8 +83,12 @@ class DeltaTarget:
             outcome = Outcome.SAME if rows else Outcome.EMPTY
         return DateResult(name, made.date, outcome, rows)
 
-    def bar_dates(self, name: str, maker: BarMaker) -> list[dt.date]:
-        return open_bar_table(self._lake, name, maker.spec, maker.timezone).dates()
+    def stale_dates(self, name: str, maker: BarMaker, date: dt.date) -> set[dt.date]:
+        ticks, column = self._lake.ticks(maker.history.table, None), maker.spec.time_column(maker.column_names)
+        if not (span := maker.history.is_stored and ticks.replaced_span(date, column)):
+            return set()
+        held = open_bar_table(self._lake, name, maker.spec, maker.timezone).dates()
+        return maker.dates_overlapping((span[0], span[1] + 1), held)
 
     def gaps(self, table: str) -> Sequence[Gap]:
         return self._lake.gaps(table)
@@ -119,8 +124,8 @@ class FileTarget:
         reason = f"its file has other bars, and these lack a neighbouring date: export both together, or {REPLACE_HINT}"
         return DateResult(name, made.date, outcome, written.rows, reason if outcome.is_problem else "")
 
-    def bar_dates(self, name: str, maker: BarMaker) -> list[dt.date]:
-        return []
+    def stale_dates(self, name: str, maker: BarMaker, date: dt.date) -> set[dt.date]:
+        return set()
 
     def gaps(self, table: str) -> Sequence[Gap]:
         return ()

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from gateway.backfill.digest import Digest, difference
 from gateway.backfill.lanes import write_in_lanes
-from gateway.backfill.reading import Reading, SourceTable, Span
+from gateway.backfill.reading import Reading, SourceTable
 from gateway.backfill.results import EXPECTED_ERRORS, DateResult, Outcome
 from gateway.threads import read_ahead
 from lake import Lake
 from lake.files import DatedFiles
-from lake.ticks import DateWriter, WrittenDate
+from lake.ticks import DateWriter, Span, WrittenDate
 
 REPLACE_HINT = "give --replace to overwrite it"
 

@@ -1,14 +1,16 @@
 """`tickgate check`: validate the settings, and try each connection."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gateway.cli.gateway_flags import ConfigArgument, ConfigAsFlag
+
 
 def check(
-    config: Annotated[Path | None, typer.Argument(help="The settings file.", show_default="tickgate.toml")] = None,
+    config: ConfigArgument = None,
     offline: Annotated[bool, typer.Option("--offline", help="Only validate the settings.")] = False,
+    config_flag: ConfigAsFlag = None,
 ) -> None:
     """Try the feed, its log, the lake and the stream, and say what to fix. Writes no data."""
     import os
@@ -16,7 +18,7 @@ def check(
     from gateway.config import DEFAULT_CONFIG, load_settings
 
     is_in_environment = "TICKGATE_FEED__ADDRESS" in os.environ and not DEFAULT_CONFIG.exists()
-    settings = load_settings(config or (None if is_in_environment else DEFAULT_CONFIG))
+    settings = load_settings(config or config_flag or (None if is_in_environment else DEFAULT_CONFIG))
     from gateway.check import findings
 
     exit_code = 0

@@ -6,20 +6,20 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
+from gateway.cli.gateway_flags import ConfigArgument, ConfigAsFlag
 from gateway.errors import UsageError
 from gateway.logs import LogFormat, configure_logging
 from gateway.naming import DEFAULT_TABLE
+from gateway.signals import STOP_SIGNALS, on_stop_signal
 
 if TYPE_CHECKING:
     from gateway.config import Settings
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 def run(
-    config: Annotated[Path | None, Argument(help="The settings file.", show_default="tickgate.toml")] = None,
+    config: ConfigArgument = None,
     feed: Annotated[str | None, Option(metavar="HOST:PORT", help="The tickerplant.")] = None,
     timezone: Annotated[str | None, Option(metavar="ZONE", help="The zone of its times, such as UTC.")] = None,
     lake: Annotated[str | None, Option(metavar="URI", help="A folder or s3:// prefix for Delta tables.")] = None,
@@ -27,14 +27,14 @@ def run(
     bars: Annotated[list[str] | None, Option(metavar="[TABLE:]WINDOW", help="Bars, such as 1m. Repeatable.")] = None,
     log_dir: Annotated[Path | None, Option(help="Where its logs are here, if not where it says.")] = None,
     log_format: Annotated[LogFormat, Option(help="Of the lines on stderr.")] = "text",
+    config_flag: ConfigAsFlag = None,
 ) -> None:
     """Deliver a tickerplant's ticks and bars, until stopped. Flags override the settings file."""
-    for number in _SIGNALS:  # until the daemon is there to be stopped, there is nothing to drain
+    for number in STOP_SIGNALS:  # until the daemon is there to be stopped, there is nothing to drain
         signal.signal(number, lambda *_: os._exit(0))
     from gateway.config import DEFAULT_CONFIG, bars_from_flag, load_settings
 
-    if config is None and DEFAULT_CONFIG.exists():
-        config = DEFAULT_CONFIG
+    config = config or config_flag or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
     if config is None and feed is None and "TICKGATE_FEED__ADDRESS" not in os.environ:
         raise UsageError(f"there is no {DEFAULT_CONFIG} here: name a settings file, or give --feed HOST:PORT")
     flags: dict[str, Any] = {
@@ -58,11 +58,10 @@ def _serve(settings: "Settings", bar_flags: list[str]) -> None:
 
     def stop() -> None:
         daemon.stop()
-        for number in _SIGNALS:  # a second signal does not wait, and the journal loses nothing by that
+        for number in STOP_SIGNALS:  # a second signal does not wait, and the journal loses nothing by that
             signal.signal(number, lambda *_: os._exit(1))
 
-    for number in _SIGNALS:
-        loop.add_signal_handler(number, stop)
+    on_stop_signal(loop, stop)
     loop.run_until_complete(daemon.run())
     sys.stderr.flush()
     os._exit(0)  # without waiting for a thread that is stuck in a sink's call

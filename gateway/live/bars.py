@@ -13,7 +13,7 @@ from aggregations import BarEngine, BarError, BarSpec
 from gateway.conform import with_columns
 from gateway.errors import ConfigError
 from gateway.live.context import Context
-from gateway.live.entries import Entry, Label, time_span_ns
+from gateway.live.state.entries import Entry, Label, time_span_ns
 from lake.columns import DATE
 
 _CLOCK = "clock/"  # in the journal's state: how far each bar table has been published

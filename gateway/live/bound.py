@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 
 from gateway.live.context import Context
-from gateway.live.entries import KINESIS, LAKE, Entry, Label
+from gateway.live.state.entries import KINESIS, LAKE, Entry, Label
 from gateway.zones import midnight_ns
 from lake import Gap
 

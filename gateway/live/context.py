@@ -10,8 +10,8 @@ from aggregations import BarError
 from gateway.backoff import Backoff
 from gateway.config import Settings
 from gateway.errors import TickgateError
-from gateway.live.entries import KINESIS, LAKE, Entry
-from gateway.live.journal import Journal, JournalFull
+from gateway.live.state.entries import KINESIS, LAKE, Entry
+from gateway.live.state.journal import Journal, JournalFull
 from gateway.live.subscription import Subscription
 from gateway.status import Status
 from gateway.web.hub import Hub

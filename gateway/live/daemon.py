@@ -17,11 +17,11 @@ from gateway.config import KinesisSettings, Settings, bars_from_flag
 from gateway.errors import ConfigError
 from gateway.kdb import decode
 from gateway.live.context import Context, Stopped, outlast
-from gateway.live.entries import KINESIS, LAKE, Entry
 from gateway.live.feed import Feed
-from gateway.live.journal import Journal
 from gateway.live.sealing import look_after_lake
 from gateway.live.startup import check_settings, check_tables, recorded_timezone
+from gateway.live.state.entries import KINESIS, LAKE, Entry
+from gateway.live.state.journal import Journal
 from gateway.live.subscription import Subscription
 from gateway.sinks.delivery import Shutdown, deliver_until_drained
 from gateway.sinks.delta import DeltaSink

@@ -9,12 +9,12 @@ from contextlib import suppress
 from gateway.backoff import Backoff
 from gateway.kdb import queries, values
 from gateway.kdb.values import MalformedError
-from gateway.live.adoption import adopt_lake
 from gateway.live.bars import LiveBars
 from gateway.live.connection import BLOCK_BYTES, BufferFull, ClosedByPeer, Connection, FeedError, LoginRefused, connect
 from gateway.live.context import Context, Stopped
-from gateway.live.journal import JournalFull
+from gateway.live.recovery.adoption import adopt_lake
 from gateway.live.session import Session
+from gateway.live.state.journal import JournalFull
 from gateway.live.subscription import Subscription, subscribe
 
 _PING_EVERY_S = 0.4

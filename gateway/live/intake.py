@@ -15,9 +15,16 @@ from gateway.kdb.decode import Update
 from gateway.live.bars import LiveBars
 from gateway.live.bound import wait_for_room
 from gateway.live.context import Context
-from gateway.live.entries import Entry, Label, time_column, time_span_ns
-from gateway.live.history import log_schema
-from gateway.live.position import Position, position_state, row_digest, schema_state, stored_position, stored_schema
+from gateway.live.recovery.history import log_schema
+from gateway.live.state.entries import Entry, Label, time_column, time_span_ns
+from gateway.live.state.position import (
+    Position,
+    position_state,
+    row_digest,
+    schema_state,
+    stored_position,
+    stored_schema,
+)
 from gateway.pieces import Piece, Unreadable, rows_as_json
 from gateway.stamp import Stamper
 from gateway.status import TableStatus

@@ -17,10 +17,10 @@ from gateway.backfill.reading import SourceTable
 from gateway.kdb.log import read_log
 from gateway.live.bars import bar_entries
 from gateway.live.context import Context
-from gateway.live.entries import KINESIS
-from gateway.live.history import log_schema
 from gateway.live.intake import ENDED
-from gateway.live.position import stored_dates, stored_position, stored_tables
+from gateway.live.recovery.history import log_schema
+from gateway.live.state.entries import KINESIS
+from gateway.live.state.position import stored_dates, stored_position, stored_tables
 from gateway.live.subscription import Subscription
 from gateway.pieces import Piece
 from gateway.sinks.delivery import Shutdown

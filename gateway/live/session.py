@@ -7,10 +7,10 @@ from gateway.kdb import values
 from gateway.kdb.decode import Call, Update, frame_events, unknown_call
 from gateway.kdb.kernels import Bytes
 from gateway.live.bars import LiveBars
-from gateway.live.catch_up import ONE_DAY, CatchUp, Parting
 from gateway.live.context import Context
-from gateway.live.follower import Follower
 from gateway.live.intake import Intake
+from gateway.live.recovery.catch_up import ONE_DAY, CatchUp, Parting
+from gateway.live.recovery.follower import Follower
 from gateway.live.subscription import Subscription, ended_date
 
 _GAP_OPEN_S = 10.0  # how long a quiet table's gap waits for a tick to end it

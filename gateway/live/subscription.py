@@ -16,7 +16,7 @@ from gateway.kdb.decode import table_schema
 from gateway.kdb.log import LogError, LogReader, log_date
 from gateway.kdb.values import Atom, Dictionary, QError, Symbol, Vector, items
 from gateway.live.connection import Connection, FeedError
-from gateway.sources.logs import find_logs, logs_of_date
+from gateway.sources.kdb.logs import find_logs, logs_of_date
 
 WHOLE_LOG = sys.maxsize
 

@@ -3,7 +3,6 @@
 import asyncio
 import datetime as dt
 import logging
-import signal
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -14,6 +13,7 @@ import pyarrow as pa
 
 from aggregations.spec import check_zone
 from gateway.errors import UsageError
+from gateway.signals import on_stop_signal
 from gateway.simulator.feeds import Feed, Pace, play, wait_for_subscriber
 from gateway.simulator.logs import holds_messages
 from gateway.simulator.replay import Replay
@@ -21,7 +21,7 @@ from gateway.simulator.server import Listen, serve
 from gateway.simulator.synthetic import SCHEMAS, Market, SyntheticFeed
 from gateway.simulator.tickerplant import Behaviour, Tickerplant
 from gateway.sources import SourceOptions, open_sources
-from gateway.sources.schemas import read_schemas
+from gateway.sources.kdb.schemas import read_schemas
 
 logger = logging.getLogger(__name__)
 
@@ -81,8 +81,7 @@ def _refuse_used_logs(log_dir: Path, dates: Sequence[dt.date]) -> None:
 async def _serve_until_signal(plant: Tickerplant, feed: Feed, pace: Pace, listen: Listen, wait: bool) -> None:
     task = asyncio.current_task()
     assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    on_stop_signal(asyncio.get_running_loop(), task.cancel)
     async with serve(plant, listen) as server:
         logs = f"logs in {plant.behaviour.log_dir}" if plant.logs else "no log"
         times = f"times in {clock().tzinfo}" if (clock := plant.behaviour.clock) else "the source's times"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gateway.live.context import Context
-from gateway.live.entries import Entry
+from gateway.live.state.entries import Entry
 
 _MOST_BYTES = 2**26  # in one delivery; with this much waiting, it starts at once
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gateway.errors import ConfigError
 from gateway.live.context import Context
-from gateway.live.entries import LAKE, Entry
+from gateway.live.state.entries import LAKE, Entry
 from lake import Gap, Lake
 
 

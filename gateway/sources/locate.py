@@ -17,7 +17,7 @@ from gateway.sources.storage import Location, unreadable
 from lake.store import Store
 
 if TYPE_CHECKING:
-    from gateway.sources.text_types import TextTypes
+    from gateway.sources.text.types import TextTypes
 
 _DATA_FILE = re.compile(r"\.(parquet|pq|(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
 _EXPORTED_FILE = re.compile(r"([A-Za-z]\w*)/(date=[^/]+/[^/]+|\d{4}-\d\d-\d\d\.\w+)")
@@ -68,7 +68,7 @@ class _Finder:
     def parts(self, name: str) -> list[Source]:
         if not self._logs:
             return self._parts
-        from gateway.sources.logs import LogSource
+        from gateway.sources.kdb.logs import LogSource
 
         logs = LogSource(name, self._logs, self._options)
         for note in self._notes:
@@ -85,7 +85,7 @@ class _Finder:
     def add(self, name: str) -> None:
         scheme = name.partition("://")[0] if "://" in name else "file"
         if scheme == "kdb":
-            from gateway.sources.process import open_process
+            from gateway.sources.kdb.process import open_process
 
             self._parts.append(open_process(name, self._options))
             return
@@ -133,10 +133,10 @@ class _Finder:
             raise unreadable(store.uri, error) from None
 
     def _add_kdb(self, path: Path) -> bool:
-        from gateway.kdb.hdb import find_tables
+        from gateway.kdb.hdb.tables import find_tables
         from gateway.kdb.log import is_log
-        from gateway.sources.logs import find_logs
-        from gateway.sources.partitioned import open_hdb
+        from gateway.sources.kdb.logs import find_logs
+        from gateway.sources.kdb.partitioned import open_hdb
 
         tables = find_tables(path)
         if not (path / ".d").is_file() and not any(stored[0].partitioned for stored in tables.values()):
@@ -203,11 +203,11 @@ class _Finder:
 
             file = ParquetFile(location, table, self._options)
         elif head.startswith(b"{"):
-            from gateway.sources.jsonl_file import JsonLinesFile
+            from gateway.sources.text.jsonl_file import JsonLinesFile
 
             file = JsonLinesFile(location, table, self._options, self._types_of(table))
         else:
-            from gateway.sources.csv_file import CsvFile
+            from gateway.sources.text.csv_file import CsvFile
 
             self._has_csv = True
             file = CsvFile(location, table, self._options, self._types_of(table))
@@ -215,7 +215,7 @@ class _Finder:
         return file.names()
 
     def _types_of(self, table: str) -> "TextTypes":
-        from gateway.sources.text_types import TextTypes
+        from gateway.sources.text.types import TextTypes
 
         if table not in self._text_types:
             stored = self._options.stored_schema

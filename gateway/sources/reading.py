@@ -59,7 +59,7 @@ def read(
         storage_options=storage_options or {},
     )
     if type(source).__module__.startswith("pykx"):
-        from gateway.sources.process import open_pykx_table
+        from gateway.sources.kdb.process import open_pykx_table
 
         opened = open_pykx_table(source, options)
     else:

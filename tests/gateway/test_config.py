@@ -5,6 +5,7 @@ import pytest
 
 from gateway.config import load_settings, split_address
 from gateway.errors import ConfigError
+from tests.support.exports import tickgate
 
 
 def load(tmp_path, text, **overrides):
@@ -55,6 +56,12 @@ def test_a_wrong_setting_is_named_in_one_line_with_no_secret(tmp_path, text, sai
     with pytest.raises(ConfigError) as error:
         load(tmp_path, text)
     assert said in str(error.value) and "\n" not in str(error.value) and "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("command", ["run", "check", "schemas"])
+def test_the_settings_file_may_be_given_as_a_flag(tmp_path, command):
+    (tmp_path / "t.toml").write_text("[kinesys]")
+    assert "did you mean kinesis?" in tickgate(command, "--config", tmp_path / "t.toml", code=78).stderr
 
 
 def test_addresses_as_q_users_write_them():

@@ -23,7 +23,7 @@ def test_each_reject_is_stored_once(tmp_path):
 def test_gaps_come_back_exactly_until_their_date_is_filled(tmp_path):
     lake = Lake(tmp_path)
     lake.add_gaps([])
-    lake.remove_gaps("trade", DAY)
+    lake.remove_gaps("trade", DAY, 1000)
     assert lake.gaps("trade") == [] and not list(tmp_path.iterdir())
     lost = Gap(DAY, "trade", "all", 1_709_285_400_000_000_001, 2**63 - 1, "no log")
     skipped = Gap(DAY, "trade", "kinesis", -5, 7, "journal full", 10, 20)
@@ -31,6 +31,6 @@ def test_gaps_come_back_exactly_until_their_date_is_filled(tmp_path):
     for _ in range(2):
         lake.add_gaps([later, lost, skipped, quote])
     assert lake.gaps("trade") == [skipped, lost, later]
-    lake.remove_gaps("trade", DAY)
+    lake.remove_gaps("trade", DAY, 1000)
     assert (lake.gaps("trade"), lake.gaps("quote")) == ([skipped, later], [quote])
     assert lake.tick_table_names() == []

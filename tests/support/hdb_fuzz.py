@@ -14,8 +14,8 @@ import numba
 import pyarrow as pa
 
 from gateway.errors import TickgateError
-from gateway.kdb import hdb_kernels
-from gateway.kdb.hdb import find_tables
+from gateway.kdb.hdb import kernels
+from gateway.kdb.hdb.tables import find_tables
 
 EXTREMES = [0, 1, 255, 2**20, 2**28, 2**31 - 1, 2**32, 2**56 - 1, 2**63 - 1, 2**63, 2**64 - 1]
 
@@ -44,7 +44,7 @@ def read_all(root):
 
 def main(folder, rounds):
     for name in ("compact", "locate_vectors", "gather"):
-        setattr(hdb_kernels, name, numba.njit(boundscheck=True)(getattr(hdb_kernels, name).py_func))
+        setattr(kernels, name, numba.njit(boundscheck=True)(getattr(kernels, name).py_func))
     roots = sorted(folder.iterdir())
     for root in roots:
         read_all(root)

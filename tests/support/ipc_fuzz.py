@@ -22,7 +22,7 @@ from gateway.kdb import kernels, types
 from gateway.kdb.decode import Call, frame_events, unknown_call
 from gateway.kdb.log import LOG_HEADER, read_log
 from gateway.kdb.values import Atom, Dictionary, Symbol, Table, Vector, encode, frame
-from gateway.live.position import row_digest
+from gateway.live.state.position import row_digest
 from gateway.stamp import Stamper
 
 NAMES = ["time", "sym", "a", "b", "c", "d"]

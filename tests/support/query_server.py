@@ -7,7 +7,7 @@ import socketserver
 import struct
 
 from gateway.kdb.values import RESPONSE, Atom, QError, Table, Vector, decode, encode, frame
-from gateway.sources import process
+from gateway.sources.kdb import process
 
 DAY, DAY_NS, INFINITY = 8767, 8767 * 86_400 * 10**9, 2**63 - 1  # 2024.01.02
 MOST_ROWS = 2

@@ -119,13 +119,17 @@ def test_leaving_out_every_tick_is_a_failure(tmp_path):
     assert problem.table == "night" and "every tick was left out (5 ticks" in problem.reason
 
 
-def test_strays_get_their_own_dates_and_go_when_replaced(tmp_path):
+@pytest.mark.parametrize("stops_before_bars", [False, True])
+def test_strays_get_their_own_dates_and_go_when_replaced(tmp_path, stops_before_bars):
     lake, rows = tmp_path / "lake", trades(0, 3)
     strays = with_column(rows, "time", [HOUR_NS, -24 * 400 * HOUR_NS, 24 * 9000 * HOUR_NS], pa.duration("ns"))
     report = export(write_log(tmp_path / "wrong", MONDAY, strays), lake, bars=["1m"])
     assert read(lake, "trade_1m")["date"].to_list() == [MONDAY + dt.timedelta(days) for days in (-400, 0, 9000)]
     assert report.tables["trade_1m"].dates.total() == 3
-    export(write_log(tmp_path / "right", MONDAY, rows), lake, bars=["1m"], replace=True)
+    right = write_log(tmp_path / "right", MONDAY, rows)
+    if stops_before_bars:
+        export(right, lake, replace=True)
+    export(right, lake, bars=["1m"], replace=True)
     assert read(lake, "trade_1m")["date"].to_list() == [MONDAY] * 3
 
 

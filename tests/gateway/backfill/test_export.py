@@ -1,4 +1,5 @@
 import pickle
+import sys
 from concurrent.futures import Future
 
 import polars as pl
@@ -116,6 +117,18 @@ def test_a_date_that_a_daemon_has_not_sealed_is_refused(logs, lake):
     ticks = Lake(lake).ticks("trade", None)
     assert (ticks.cursor(TUESDAY), ticks.is_sealed(TUESDAY), len(read(lake, "trade"))) == (100, True, 300)
     assert not Lake(lake).gaps("trade") and not read(lake, "trade_1m")["partial"].any()
+
+
+def test_gaps_go_even_if_the_export_that_filled_them_died_first(logs, lake, monkeypatch):
+    daemon_writes(lake, TUESDAY, 5)
+    filled, later = (Gap(TUESDAY, "trade", "all", 0, seq, "no log", seq) for seq in (5, 100))
+    Lake(lake).add_gaps([filled, later])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Lake, "remove_gaps", lambda *_: sys.exit(9))
+        export(logs, lake, options={"date": TUESDAY}, replace=True)
+    assert Lake(lake).ticks("trade", None).is_sealed(TUESDAY)
+    assert not export(logs, lake).problems
+    assert Lake(lake).gaps("trade") == [later]  # the log ends where that one begins
 
 
 def test_an_export_that_races_a_daemon_gives_way(logs, lake):

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from gateway.kdb import hdb, values
-from gateway.kdb.hdb import find_tables
-from gateway.kdb.hdb_file import HdbError, HdbFile
+from gateway.kdb import values
+from gateway.kdb.hdb import tables as hdb
+from gateway.kdb.hdb.file import HdbError, HdbFile
+from gateway.kdb.hdb.tables import find_tables
 from tests.support import hdb_writer
 from tests.support.hdb_writer import HdbWriter, add_item, names_file, open_file, page
 

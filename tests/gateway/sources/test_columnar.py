@@ -15,8 +15,9 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 from moto.server import ThreadedMotoServer
 
+from gateway import read
 from gateway.errors import TickgateError
-from gateway.sources import SourceOptions, open_sources, parquet_file, read
+from gateway.sources import SourceOptions, open_sources, parquet_file
 from lake import Lake
 from lake.files import DatedFiles
 
@@ -58,7 +59,7 @@ def test_parquet_types_become_ours(tmp_path):
         "more": [{"a": 1}],
     }
     pq.write_table(pa.table(columns), tmp_path / "t.parquet")
-    with pytest.warns(UserWarning, match="temporal_infinity: 1"):
+    with pytest.warns(UserWarning, match="infinite or out of range: 1"):
         found = read(tmp_path / "t.parquet")
     assert found["Time"][0].value == 1_704_153_600_000_000_001
     assert [c[0].as_py() for c in found.columns[1:]] == ["600000", 10.13, 2**32 - 1, None, None, [1, 2], '{"a":1}', DAY]

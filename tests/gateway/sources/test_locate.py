@@ -3,8 +3,9 @@ import pyarrow as pa
 import pytest
 
 from aggregations import ohlc
+from gateway import read
 from gateway.errors import UsageError
-from gateway.sources import SourceOptions, open_sources, read
+from gateway.sources import SourceOptions, open_sources
 from lake import Lake
 from lake.files import FORMATS, DatedFiles
 from tests.support.lake_rows import DAY, ticks

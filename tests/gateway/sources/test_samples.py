@@ -5,9 +5,10 @@ from collections import Counter
 import pyarrow.compute as pc
 import pytest
 
-from gateway.kdb.hdb_file import HdbFile
-from gateway.kdb.hdb_symbols import read_names
-from gateway.sources import SourceOptions, open_sources, read
+from gateway import read
+from gateway.kdb.hdb.file import HdbFile
+from gateway.kdb.hdb.symbols import read_names
+from gateway.sources import SourceOptions, open_sources
 
 ADVANCED = {
     "bid": "time,sym,price,size,exchange",
@@ -18,7 +19,7 @@ TORQ = {"trade": "time,sym,price,size,stop,cond,ex,side", "quote": "time,sym,bid
 LOG = "advanced-kdb/logs/schema2019."
 
 
-@pytest.mark.filterwarnings("ignore:symbol_not_in_sym_file")
+@pytest.mark.filterwarnings("ignore:symbols read as empty")
 @pytest.mark.parametrize(
     ("path", "table", "options", "rows", "totals"),
     [
@@ -72,7 +73,7 @@ def test_a_splayed_table_holds_the_rows_of_the_csv_saved_from_it(samples):
 
 def test_strings_old_and_new(samples):
     assert read(samples / "starter-pack/old-strings-hdb", "results")["descp"][0].as_py() == "there are 17721 records"
-    with pytest.warns(UserWarning, match="symbol_not_in_sym_file"):
+    with pytest.warns(UserWarning, match="sym file lacks them"):
         flights = read(samples / "torq-air/hdb")
     assert flights["registration"][:3].to_pylist() == ["", "SXDVO", "SXNEO"]
 

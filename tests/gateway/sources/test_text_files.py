@@ -9,8 +9,10 @@ from collections import Counter
 import pyarrow as pa
 import pytest
 
+from gateway import read
 from gateway.errors import TickgateError
-from gateway.sources import ReadAgain, SourceOptions, open_sources, read, text_file
+from gateway.sources import ReadAgain, SourceOptions, open_sources
+from gateway.sources.text import file as text_file
 
 CLEAN = (
     "time,sym,price,size,cond\n"
@@ -128,7 +130,7 @@ def test_a_zoned_time_gets_its_date_in_the_feeds_zone(save):
     assert days == [1, 1, 2]  # The row with no time stays with the one before it.
 
 
-@pytest.mark.filterwarnings("ignore:text_escaped")
+@pytest.mark.filterwarnings("ignore:texts that were not UTF-8")
 def test_other_columns_keep_what_a_number_would_spoil(save):
     ticks = read(
         save(b"time,code,cusip,n,bid,ok,country,raw\n2024-01-02,007,1234E5,5,3,TRUE,NA,\xff\n2024-01-02,8,2,,NaN,,,\n")

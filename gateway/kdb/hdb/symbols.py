@@ -1,0 +1,65 @@
+"""Files of names (`sym`, `.d`, `column##`), and the enumerations that point into them."""
+
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gateway.kdb import types
+from gateway.kdb.hdb import kernels
+from gateway.kdb.hdb.file import HdbFile, damaged
+from gateway.kdb.limits import MAX_MESSAGE_BYTES
+
+SERIALISED = b"\xff\x01"
+SYMBOLS = SERIALISED + bytes([types.SYMBOL])
+_NAMES_AT = 8
+
+
+def read_names(file: HdbFile) -> pa.Array:
+    """As binary. The header's count goes stale as kdb+ appends, so the names run to the end of the file."""
+    if file.head(len(SYMBOLS)) != SYMBOLS or file.size > MAX_MESSAGE_BYTES:
+        raise damaged(file.path, "it is no list of symbols")
+    content = file.read(_NAMES_AT, file.size)
+    terminators = np.flatnonzero(content == 0)
+    offsets = np.zeros(len(terminators) + 1, np.int32)
+    offsets[1:] = terminators - np.arange(len(terminators))
+    return types.binary_array(offsets, content[content != 0])
+
+
+class Domain:
+    """The symbols that an enumerated column's numbers stand for."""
+
+    def __init__(self, path: Path) -> None:
+        names = read_names(HdbFile(path))
+        # A null index reads as the empty symbol. If the domain has none, a spare one at the end serves.
+        spare = types.binary_array(np.zeros(2, np.int32), np.empty(0, np.uint8))
+        self._names = pa.concat_arrays([names, spare])
+        offsets = np.frombuffer(self._names.buffers()[1], np.int32, len(self._names) + 1)
+        self._empty = int(np.argmin(np.diff(offsets)))
+
+    def lookup(self, indexes: NDArray[Any], tally: Counter[str]) -> pa.Array:
+        """A dictionary array that holds only the symbols in use."""
+        slots, codes = np.zeros(len(self._names), np.int32), np.empty(len(indexes), np.int32)
+        wide = np.require(indexes, np.int64, ["C", "A", "W"])
+        if outside := kernels.compact(wide, np.iinfo(indexes.dtype).min, self._empty, slots, codes):
+            tally["symbol_not_in_sym_file"] += outside  # Real HDBs have these, and kdb+ too shows them as empty.
+        used = np.flatnonzero(slots)
+        names = self._names.take(types.to_arrow(types.LONG, used[np.argsort(slots[used])], tally))
+        return pa.DictionaryArray.from_arrays(
+            types.to_arrow(types.INT, codes, tally), types.to_text(names, tally), safe=False
+        )
+
+
+def load_domain(path: Path) -> Domain:
+    """Years of partitions share one sym file, which can be large: read it once, and again if it changes."""
+    status = path.stat()
+    return _load_domain(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=4)
+def _load_domain(path: Path, _version: tuple[int, ...]) -> Domain:
+    return Domain(path)

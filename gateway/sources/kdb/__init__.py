@@ -1,0 +1,1 @@
+"""History that kdb+ holds: tickerplant logs, HDBs and a running process."""

@@ -1,0 +1,191 @@
+"""Tickerplant logs, and folders of them."""
+
+import datetime as dt
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from gateway.errors import UsageError
+from gateway.kdb.log import LogError, LogReader, is_log, log_date, read_log
+from gateway.naming import DEFAULT_TABLE, default_table
+from gateway.pieces import Piece
+from gateway.sources.kdb import schemas
+from gateway.sources.options import SourceOptions
+from gateway.sources.source import Columns, Source, select
+
+_TORQ_FOLDER = re.compile(r".+_\d{4}\.\d\d\.\d\d")
+_TORQ_STAMP = re.compile(r"(\d{14})(\.gz)?$")
+_TORQ_ERROR_LOG = "segmentederrorlogfile"
+_GUESSED_ROW_BYTES = 40
+
+
+def logs_of_date(folder: Path, date: dt.date) -> list[Path]:
+    """A day's logs, in the order to replay them."""
+    return [path for path in _candidates(folder) if _date_of(path) == date and is_log(path)]
+
+
+def find_logs(folder: Path) -> tuple[list[Path], list[Path]]:
+    """A folder's logs, and the files in it that are named like logs but are none."""
+    checked = {path: is_log(path) for path in _candidates(folder)}
+    return [path for path in checked if checked[path]], [p for p in checked if not checked[p] and _date_of(p)]
+
+
+class LogSource(Source):
+    def __init__(self, name: str, logs: Sequence[Path], options: SourceOptions) -> None:
+        super().__init__(name)
+        self._options = options
+        self._given = schemas.GivenSchemas(options.schema) if options.schema else None
+        self._logs: dict[dt.date, list[Path]] = {}
+        for path in logs:
+            date = _date_of(path) or options.date
+            if date is None:
+                raise UsageError(f"{path} has no date in its name; give it with --date")
+            self._logs.setdefault(date, []).append(path)
+        self._wanted_dates = sorted(filter(options.wants, self._logs))
+        self._tables: list[str] | None = None
+        self._names_fit = False
+        self._rows: dict[Path, Counter[str]] = {}
+        """By table, for each log that was read to its end and has no torn tail or stray message to report."""
+
+    def tables(self) -> list[str]:
+        if self._tables is None:
+            self._tables = self._find_tables()
+        return self._tables
+
+    def dates(self, table: str) -> list[dt.date]:
+        self.tables()
+        dates = [date for date in self._wanted_dates if self._holding(table, date)]
+        if dates and self._options.columns and not self._names_fit and table == self._table_of_columns():
+            self._check_column_count(table, dates[-1])
+            self._names_fit = True
+        return dates
+
+    def estimate_rows(self, table: str, date: dt.date) -> int:
+        return sum(
+            self._rows[path][table] if path in self._rows else path.stat().st_size // _GUESSED_ROW_BYTES
+            for path in self._holding(table, date)
+        )
+
+    def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
+        named = set(self._options.columns if self._options.columns and table == self._table_of_columns() else ())
+        for path in self._holding(table, date):
+            schema, is_guess = self._schema_for(path, table, date)
+            pieces = read_log(path, table, schema, tally, self.note)
+            for piece in _checked(pieces, schema, f"{path}: {table}") if is_guess else pieces:
+                if isinstance(piece, pa.RecordBatch) and named and not named.issuperset(piece.schema.names):
+                    raise UsageError(f"{path} names its own columns ({','.join(piece.schema.names)}); drop --columns")
+                yield select(piece, columns) if isinstance(piece, pa.RecordBatch) else piece
+
+    def _holding(self, table: str, date: dt.date) -> list[Path]:
+        return [path for path in self._logs.get(date, []) if path not in self._rows or self._rows[path][table]]
+
+    def _check_column_count(self, table: str, newest: dt.date) -> None:
+        """Older messages may lack a column. If the newest date's all do, a spare name may have shifted the others."""
+        names, widest = self._options.columns, 0
+        with suppress(LogError):  # Reading meets it again, and only that date fails.
+            for path in reversed(self._holding(table, newest)):
+                for piece in read_log(path, table, schemas.untyped(names), Counter()):
+                    if isinstance(piece, pa.RecordBatch):
+                        widest = max(widest, piece.num_columns)
+                    if widest == len(names):
+                        return
+            if widest:
+                hint = "; a log has no date column" if "date" in names else ""
+                raise UsageError(
+                    f"--columns has {len(names)} names, but {table} has {widest} columns in the log of {newest}{hint}"
+                )
+
+    def _find_tables(self) -> list[str]:
+        """Only parsing tells what a log holds, so stop as soon as the tables asked for have turned up."""
+        found: set[str] = set()
+        for path in (path for date in self._wanted_dates or sorted(self._logs)[-1:] for path in self._logs[date]):
+            rows: Counter[str] = Counter()
+            try:
+                with LogReader(path) as reader:
+                    for block in reader.blocks():
+                        for update in block:
+                            rows[update.table] += update.num_rows
+                        found.update(+rows)
+                        if self._options.tables and found.issuperset(self._options.tables):
+                            return sorted(found)
+                    if not reader.torn_bytes and len(+rows) == len(rows):
+                        self._rows[path] = rows
+            except LogError:
+                if not found and len(self._logs) == 1:
+                    raise
+                # Otherwise reading meets it again, and only that date fails.
+        return sorted(found)
+
+    def _schema_for(self, path: Path, table: str, date: dt.date) -> tuple[pa.Schema | None, bool]:
+        """The schema, and whether to check its order: it is typed from memory, or inferred from an HDB."""
+        options = self._options
+        if options.columns and table == self._table_of_columns():
+            return schemas.untyped(options.columns), True
+        if self._given and (schema := self._given.find(table, date)) is not None:
+            return schema, self._given.is_hdb
+        if (schema := schemas.from_torq_metadata(path, table)) is not None:
+            return schema, False
+        stored = options.stored_schema(table) if options.stored_schema else None
+        return (None if stored is None else schemas.from_lake(stored)), stored is not None
+
+    def _table_of_columns(self) -> str:
+        tables = self._options.tables or self.tables()
+        if (table := default_table(tables or [DEFAULT_TABLE])) is None:
+            raise UsageError(f"--columns names the columns of one table; choose with --table from: {', '.join(tables)}")
+        return table
+
+
+def _checked(pieces: Iterator[Piece], schema: pa.Schema, where: str) -> Iterator[Piece]:
+    """Fails unless some message fits the schema: otherwise its names have gone to the wrong columns."""
+    misfit, fitted = None, False
+    for piece in pieces:
+        if not fitted and isinstance(piece, pa.RecordBatch) and piece.num_rows:
+            wrong = [field for field in piece.schema if field.name in schema.names and not _fits(field, schema)]
+            fitted, misfit = not wrong, misfit or next(iter(wrong), None)
+        yield piece
+    if misfit is not None and not fitted:
+        raise UsageError(
+            f"{where} has {_shown(misfit.type)} where the names {','.join(schema.names)} put {misfit.name}; "
+            "give --columns in the log's order, or the tickerplant's sym.q as --schema"
+        )
+
+
+def _shown(kind: pa.DataType) -> str:
+    return "symbols" if pa.types.is_dictionary(kind) else "times" if pa.types.is_temporal(kind) else str(kind)
+
+
+def _fits(found: pa.Field, schema: pa.Schema) -> bool:
+    expected = schema.field(found.name).type
+    if expected != pa.null():
+        return found.type in (expected, pa.null())
+    if found.name == "time":
+        return bool(pa.types.is_temporal(found.type))
+    return found.name != "sym" or not (pa.types.is_temporal(found.type) or pa.types.is_floating(found.type))
+
+
+def _candidates(folder: Path) -> list[Path]:
+    entries = list(folder.iterdir())
+    segmented = [path for entry in entries if _is_torq_folder(entry) and entry.is_dir() for path in entry.iterdir()]
+    files = {path for path in [*entries, *segmented] if _TORQ_ERROR_LOG not in path.name and path.is_file()}
+    # While gzip runs, or after `gzip -k`, a log is there twice.
+    single = [path for path in files if not (path.suffix == ".gz" and path.with_suffix("") in files)]
+    return sorted(single, key=lambda path: (_stamp(path), path))
+
+
+def _stamp(path: Path) -> str:
+    found = _TORQ_STAMP.search(path.name)
+    return found[1] if found else ""
+
+
+def _is_torq_folder(path: Path) -> bool:
+    return bool(_TORQ_FOLDER.fullmatch(path.name))
+
+
+def _date_of(path: Path) -> dt.date | None:
+    """TorQ's stamp is when the file was opened. Its folder has the tickerplant's day, which may roll at any hour."""
+    folder = path.absolute().parent
+    return log_date(folder if _stamp(path) and _is_torq_folder(folder) else path)

@@ -1,0 +1,143 @@
+"""Tables that kdb+ holds, on disk or in a running process, partition by partition."""
+
+import datetime as dt
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Protocol
+
+import pyarrow as pa
+
+from gateway.errors import TickgateError
+from gateway.kdb.hdb.tables import StoredTable
+from gateway.pieces import Piece
+from gateway.sources.blocks import Block, BlockKey, BlockSource, row_number
+from gateway.sources.options import SourceOptions
+from gateway.sources.source import Columns, Source
+from gateway.threads import map_ahead
+
+
+class OpenPartition(Protocol):
+    names: list[str]
+    rows: int
+    block_rows: int
+
+    def fetch(self, rows: range, names: Sequence[str]) -> Callable[[Counter[str]], pa.RecordBatch]:
+        """Does what must be done on the caller's thread, and returns the rest of the work."""
+
+
+class Partition(Protocol):
+    """Picklable. Its `str` says where it is."""
+
+    @property
+    def date(self) -> dt.date | None:
+        """None for a partition by month, year or number, or a table that has no partitions."""
+
+    def open(self) -> OpenPartition: ...
+
+
+class PartitionedSource(Source):
+    grouped_by_symbol = True
+
+    def __init__(self, name: str, tables: Mapping[str, Sequence[Partition]], options: SourceOptions) -> None:
+        super().__init__(name)
+        self._dated: dict[str, dict[dt.date, list[Partition]]] = {table: {} for table in tables}
+        self._undated: dict[str, list[Source]] = {table: [] for table in tables}
+        for table, partitions in tables.items():
+            for partition in partitions:
+                if partition.date is None:
+                    self._undated[table].append(_DatedByRows(partition, table, options))
+                elif options.wants(partition.date):
+                    self._dated[table].setdefault(partition.date, []).append(partition)
+
+    def tables(self) -> list[str]:
+        return list(self._dated)
+
+    def dates(self, table: str) -> list[dt.date]:
+        return sorted({*self._dated[table], *(date for part in self._undated[table] for date in part.dates(table))})
+
+    def read(self, table: str, date: dt.date, tally: Counter[str], columns: Columns = None) -> Iterator[Piece]:
+        for partition in self._dated[table].get(date, []):
+            for batch, counts in map_ahead(_load, _blocks_of(partition.open(), columns, None)):
+                tally.update(counts)
+                yield batch
+        for part in self._undated[table]:
+            yield from part.read(table, date, tally, columns)
+
+    def read_all(self, table: str, tally: Counter[str], columns: Columns = None) -> Iterator[tuple[dt.date, Piece]]:
+        if self._dated[table]:
+            yield from super().read_all(table, tally, columns)
+        else:
+            for part in self._undated[table]:
+                yield from part.read_all(table, tally, columns)
+
+    def estimate_rows(self, table: str, date: dt.date) -> int:
+        try:
+            dated = sum(partition.open().rows for partition in self._dated[table].get(date, []))
+        except TickgateError:  # Reading will report it, and only this date will fail.
+            return 0
+        return dated + sum(part.estimate_rows(table, date) for part in self._undated[table])
+
+    def schema(self, table: str) -> pa.Schema:
+        """That of the latest rows, since columns are added over the years. With no rows, the latest declared."""
+        latest_first = [part for _, parts in sorted(self._dated[table].items(), reverse=True) for part in parts]
+        undated = (part.schema(table) for part in reversed(self._undated[table]))
+        with_rows = chain(_readable(schema_of, latest_first), undated)
+        return next(filter(len, chain(with_rows, _readable(declared_schema, latest_first))), pa.schema([]))
+
+
+def open_hdb(path: Path, tables: Mapping[str, Sequence[StoredTable]], options: SourceOptions) -> Source:
+    """Beside partitioned tables, those in the root are reference data: they are read only when asked for."""
+    partitioned = {table for table, stored in tables.items() if stored[0].partitioned}
+    chosen = {table: tables[table] for table in tables if table in partitioned.union(options.tables) or not partitioned}
+    source = PartitionedSource(str(path), chosen, options)
+    if not options.tables:
+        for table in sorted(tables.keys() - chosen.keys()):
+            source.note(f"{path}: {table} is not partitioned, and was left out; to read it, add --table {table}")
+    return source
+
+
+def schema_of(partition: Partition) -> pa.Schema:
+    """From its first rows; no columns if it has none."""
+    opened = partition.open()
+    first = range(min(opened.rows, opened.block_rows, 1024))
+    return opened.fetch(first, opened.names)(Counter()).schema if first else pa.schema([])
+
+
+def declared_schema(partition: Partition) -> pa.Schema:
+    """That of no rows, in which a general list has no type."""
+    opened = partition.open()
+    return opened.fetch(range(0), opened.names)(Counter()).schema
+
+
+def _readable(schema: Callable[[Partition], pa.Schema], partitions: Sequence[Partition]) -> Iterator[pa.Schema]:
+    for partition in partitions:
+        with suppress(TickgateError):  # Reading that date will report it.
+            yield schema(partition)
+
+
+class _DatedByRows(BlockSource):
+    def __init__(self, partition: Partition, table: str, options: SourceOptions) -> None:
+        super().__init__(str(partition), table, options)
+        self._partition = partition
+
+    def names(self) -> list[str]:
+        return self._partition.open().names
+
+    def _blocks(self, columns: Columns, keys: list[BlockKey] | None) -> Iterator[Block]:
+        return _blocks_of(self._partition.open(), columns, keys)
+
+
+def _blocks_of(opened: OpenPartition, columns: Columns, keys: list[range] | None) -> Iterator[Block]:
+    names = [name for name in opened.names if columns is None or name in columns] or opened.names[:1]
+    starts = range(0, opened.rows, opened.block_rows)
+    for rows in keys or (range(start, min(start + opened.block_rows, opened.rows)) for start in starts):
+        yield Block(rows, opened.fetch(rows, names), partial(row_number, rows.start))
+
+
+def _load(block: Block) -> tuple[pa.RecordBatch, Counter[str]]:
+    counts: Counter[str] = Counter()
+    return block.load(counts), counts

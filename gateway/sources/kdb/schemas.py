@@ -1,0 +1,90 @@
+"""Where the column names of a log come from, since most logs hold none."""
+
+import datetime as dt
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import pyarrow as pa
+
+from gateway.errors import UsageError
+from gateway.kdb import values
+from gateway.kdb.decode import table_schema
+from gateway.kdb.hdb.columns import read_serialised
+from gateway.kdb.hdb.file import HdbFile
+from gateway.kdb.hdb.tables import TORQ_METADATA, StoredTable, find_tables
+from gateway.kdb.schema_file import parse_schemas
+from gateway.sources.kdb.partitioned import schema_of
+from lake.columns import SEQ
+
+_MAX_SCRIPT_BYTES = 2**22
+
+
+class GivenSchemas:
+    """What --schema names: a `sym.q`, or an HDB."""
+
+    def __init__(self, location: str) -> None:
+        self.path = Path(location)
+        self._stored = find_tables(self.path)
+        self._scripted: dict[str, pa.Schema] = {}
+        if not self._stored and self.path.is_file() and self.path.stat().st_size <= _MAX_SCRIPT_BYTES:
+            self._scripted = parse_schemas(self.path.read_text("utf-8-sig", "replace"))
+        if not self.tables():
+            problem = "defines no table such as trade:([]time:`timespan$();...)" if self.path.exists() else "is missing"
+            raise UsageError(f"--schema {location} {problem}; give the tickerplant's sym.q or an HDB, or use --columns")
+
+    @property
+    def is_hdb(self) -> bool:
+        return bool(self._stored)
+
+    def tables(self) -> list[str]:
+        return [*self._stored, *self._scripted]
+
+    def find(self, table: str, date: dt.date = dt.date.max) -> pa.Schema | None:
+        """In log order. From an HDB, as of the partition nearest `date`."""
+        return _from_partitions(self._stored[table], date) if table in self._stored else self._scripted.get(table)
+
+
+def read_schemas(location: str) -> dict[str, pa.Schema]:
+    """The raw schema of each table in a `sym.q` or an HDB, in log order."""
+    given = GivenSchemas(location)
+    return {table: schema for table in given.tables() if (schema := given.find(table)) is not None}
+
+
+def from_torq_metadata(log: Path, table: str) -> pa.Schema | None:
+    """TorQ's `stpmeta` has a row a log, written as it opens. A log that it lacks takes the last schema listed."""
+    path = log.with_name(TORQ_METADATA)
+    if not path.is_file():
+        return None
+    try:
+        metadata = values.decode(read_serialised(HdbFile(path)))[0]
+        columns = dict(zip(metadata.names, map(values.items, metadata.columns), strict=True))
+        found = {
+            PurePosixPath(name).name: table_schema(schemas.values[schemas.keys.items.index(table)])
+            for name, schemas in zip(columns["logname"], columns["schema"], strict=True)
+            if table in schemas.keys.items
+        }
+    except (values.MalformedError, AttributeError, LookupError, TypeError, ValueError):
+        raise UsageError(f"{path} is not TorQ's table of logs; restore it, or give --schema or --columns") from None
+    return found.get(log.name.removesuffix(".gz"), next(reversed(found.values()), None))
+
+
+def from_lake(stamped: pa.Schema) -> pa.Schema:
+    """Names only: the lake's types are no longer kdb+'s."""
+    names = [name for name in stamped.names if name not in ("date", SEQ)]
+    return untyped(_log_order(names) if names[:1] == ["sym"] else names)
+
+
+def untyped(names: Sequence[str]) -> pa.Schema:
+    return pa.schema((name, pa.null()) for name in names)
+
+
+def _from_partitions(partitions: list[StoredTable], date: dt.date) -> pa.Schema:
+    nearest = sorted(partitions, key=lambda partition: abs((partition.date or date) - date))
+    schema = next(filter(len, map(schema_of, nearest)), None) or untyped(nearest[0].open().names)
+    return pa.schema(schema.field(name) for name in _log_order(schema.names))
+
+
+def _log_order(names: list[str]) -> list[str]:
+    """The end of day moves `sym` to the front. A tickerplant's tables start with `time, sym`."""
+    leading = [name for name in ("time", "sym") if name in names]
+    return leading + [name for name in names if name not in leading]
