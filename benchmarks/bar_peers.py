@@ -15,73 +15,26 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 
-MINUTE_NS, DAY_NS = 60 * 10**9, 86_400 * 10**9
-OPEN_NS, LUNCH_NS, RESUME_NS, CLOSE_NS = (minutes * MINUTE_NS for minutes in (570, 690, 780, 900))
-VOLUME = 50_000
-KINDS: dict[str, dict[str, Any]] = {
-    "plain": {"window": "1m"},
-    "session": {"window": "7m", "sessions": "09:30-11:30,13:00-15:00"},
-    "overlapping": {"window": "5m", "step": "1m"},
-    "volume": {"volume": VOLUME},
-}
+from benchmarks.bar_kinds import CLOSE_NS, DAY_NS, LUNCH_NS, MINUTE_NS, OPEN_NS, RESUME_NS, VOLUME, polars_bars
 
 
-def polars_bars(ticks: pl.LazyFrame, kind: str) -> pl.LazyFrame:
-    time, price, size = pl.col("time"), pl.col("price"), pl.col("size")
-    ticks, key, spans = ticks.set_sorted("time"), time.dt.truncate("1m"), []
-    if kind == "session":
-        time_ns = time.cast(pl.Int64)
-        of_day = time_ns % DAY_NS
-        ticks = ticks.filter(of_day.is_between(OPEN_NS, LUNCH_NS) | of_day.is_between(RESUME_NS, CLOSE_NS))
-        since_open = of_day - pl.when(of_day <= LUNCH_NS).then(OPEN_NS).otherwise(RESUME_NS)
-        key = (time_ns - since_open % (7 * MINUTE_NS)).cast(pl.Datetime("ns"))
-    elif kind == "volume":
-        key, spans = size.cum_sum().over("sym") // VOLUME, [time.first().alias("start"), time.last().alias("end")]
-    bars = (
-        ticks.with_columns(key=key, turnover=price * size)
-        .group_by("sym", "key")
-        .agg(
-            *spans,
-            open=price.first(),
-            high=price.max(),
-            low=price.min(),
-            close=price.last(),
-            volume=size.sum(),
-            turnover=pl.col("turnover").sum(),
-            trades=pl.len(),
-        )
-    )
-    if kind == "overlapping":
-        shifts = pl.LazyFrame({"shift": range(0, 5 * MINUTE_NS, MINUTE_NS)}).cast(pl.Duration("ns"))
-        bars = (
-            bars.sort("key")
-            .join(shifts, how="cross", maintain_order="left")
-            .group_by("sym", key=pl.col("key") - pl.col("shift"))
-            .agg(
-                pl.col("open").first(),
-                pl.col("high").max(),
-                pl.col("low").min(),
-                pl.col("close").last(),
-                pl.col("volume", "turnover", "trades").sum(),
-            )
-        )
-    return bars.with_columns(vwap=pl.col("turnover") / pl.col("volume")).drop("turnover")
-
-
-def sql_bars(source: str, kind: str, *, is_duckdb: bool) -> str:
-    """Neither engine keeps row order in a parallel aggregate, so open and close go by time, which has no ties here."""
+def sql_bars(source: str, kind: str, *, is_duckdb: bool, order: str = "t") -> str:
+    """Neither engine keeps row order in a parallel aggregate, so open and close go by `order`: by default, the time."""
     first, last = ("arg_min", "arg_max") if is_duckdb else ("argMin", "argMax")
-    ticks = f"(select sym, price, size, {'epoch_ns' if is_duckdb else 'toUnixTimestamp64Nano'}(time) t from {source})"
+    columns = "sym, price, size" + f", {order}" * (order != "t")
+    ticks = f"(select {columns}, {'epoch_ns' if is_duckdb else 'toUnixTimestamp64Nano'}(time) t from {source})"
     key, spans, where = f"t - t % {MINUTE_NS}", "", ""
     if kind == "session":
         of_day = f"t % {DAY_NS}"
         where = f"where {of_day} between {OPEN_NS} and {LUNCH_NS} or {of_day} between {RESUME_NS} and {CLOSE_NS}"
         key = f"t - ({of_day} - if({of_day} <= {LUNCH_NS}, {OPEN_NS}, {RESUME_NS})) % {7 * MINUTE_NS}"
     elif kind == "volume":
-        ticks = f"(select *, sum(size) over (partition by sym order by t rows unbounded preceding) total from {ticks})"
+        total = f"sum(size) over (partition by sym order by {order} rows unbounded preceding)"
+        ticks = f"(select *, {total} total from {ticks})"
         key = f"total::bigint // {VOLUME}" if is_duckdb else f"intDiv(total, {VOLUME})"
         spans = 'min(t) "start", max(t) "end",'
-    bars = f"""select sym, {key} as k, {spans} {first}(price, t) o, max(price) h, min(price) l, {last}(price, t) c,
+    bars = f"""select sym, {key} as k, {spans} {first}(price, {order}) o, {last}(price, {order}) c,
+        max(price) h, min(price) l,
         sum(size)::bigint v, sum(price * size) pv, count(*) n from {ticks} {where} group by sym, k"""
     if kind != "overlapping":
         columns = 'o "open", h high, l low, c "close", v volume, pv / v vwap, n trades'
@@ -107,8 +60,12 @@ def _chdb_bars(ticks: Any, query: str) -> pa.Table:
 
 
 def in_memory(ticks: Any, kind: str) -> dict[str, Callable[[], Any]]:
-    """Polars starts from its own frame, made untimed, unless the ticks are a pandas frame."""
+    """Polars starts from its own frame, made untimed, unless the ticks are a pandas frame.
+
+    Where times are tied, give the ticks a column `seq` that numbers them.
+    """
     is_arrow = isinstance(ticks, pa.Table)
+    order = "seq" if is_arrow and "seq" in ticks.column_names else "t"
     frame = pl.DataFrame(ticks).rechunk() if is_arrow else None
     connection = duckdb.connect()
     connection.register("ticks", ticks)
@@ -119,8 +76,8 @@ def in_memory(ticks: Any, kind: str) -> dict[str, Callable[[], Any]]:
     return {
         "Polars": partial(with_polars, "in-memory"),
         "Polars streaming": partial(with_polars, "streaming"),
-        "DuckDB": partial(_duckdb_bars, connection, sql_bars("ticks", kind, is_duckdb=True)),
-        "chDB": partial(_chdb_bars, ticks, sql_bars("Python(ticks)", kind, is_duckdb=False)),
+        "DuckDB": partial(_duckdb_bars, connection, sql_bars("ticks", kind, is_duckdb=True, order=order)),
+        "chDB": partial(_chdb_bars, ticks, sql_bars("Python(ticks)", kind, is_duckdb=False, order=order)),
     }
 
 

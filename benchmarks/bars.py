@@ -1,11 +1,12 @@
 """Bars beside Polars, DuckDB and chDB: `python -m benchmarks.bars [--full]`.
 
-For 100 M ticks: `--only arrow --rows 100000000 --symbols 10 3000`. With 100,000 symbols too, add `--kinds plain session
-volume`: the 39 M overlapping bars need more memory than a small machine has, in the peers' roll-up.
+For 100 M ticks: `--only arrow --rows 100000000 --symbols 10 3000 100000`, which needs 20 GB and half an hour.
 """
 
 import argparse
 import io
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stderr
@@ -20,7 +21,7 @@ import pyarrow.parquet as pq
 
 from aggregations import BarEngine, BarSpec, ohlc
 from benchmarks import bar_peers
-from benchmarks.bar_peers import KINDS, MINUTE_NS, OPEN_NS
+from benchmarks.bar_kinds import KINDS, MINUTE_NS, OPEN_NS
 from benchmarks.harness import best_of, heading, row
 from gateway.cli.bars import bars as bars_command
 
@@ -89,6 +90,7 @@ def other_inputs(rows: int, kinds: list[str]) -> None:
     strings = ticks.set_column(1, "sym", ticks["sym"].cast(pa.string()))
     in_memory(f"{rows:,}, string symbols", strings, kinds[:2])
     in_memory(f"{rows:,}, pandas", strings.to_pandas(), kinds[:1])
+    in_memory("200,000", make_ticks(200_000, 3_000), kinds)
     in_memory("1,000", make_ticks(1_000, 10, minutes=10), kinds)
 
 
@@ -104,6 +106,18 @@ def from_files(rows: int, kinds: list[str]) -> None:
                 ours = partial(quietly, partial(bars_command, [str(path)], output, **KINDS[kind]))
                 peers = bar_peers.from_file(path, kind, output)
                 compare(f"{rows:,}, {path.suffix[1:]}", kind, ours, peers, load=lambda _: pq.read_table(output))
+
+
+def start_up() -> None:
+    heading("Start-up: a whole process", "command", "ms")
+    with tempfile.TemporaryDirectory() as folder:
+        pq.write_table(make_ticks(1_000, 10), source := Path(folder, "ticks.parquet"))
+        ours = ["-m", "gateway", "bars", str(source), "--window", "1m", "-o", str(Path(folder, "bars.parquet"))]
+        commands = {"tickgate --help": ["-m", "gateway", "--help"], "tickgate bars, 1,000 ticks": ours}
+        commands |= {f"import {peer}": ["-c", f"import {peer}"] for peer in ("polars", "duckdb", "chdb")}
+        for name, words in commands.items():
+            timing, _ = best_of(3, partial(subprocess.run, [sys.executable, *words], check=True, capture_output=True))
+            row(name, f"{timing.wall_s * 1000:,.0f}")
 
 
 def quietly(work: Callable[[], None]) -> None:
@@ -129,13 +143,13 @@ def push_all(spec: BarSpec, batches: list[pa.RecordBatch]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--full", action="store_true", help="10 M Arrow ticks, and only that part")
+    parser.add_argument("--full", action="store_true", help="10 M ticks, and 100,000 symbols too")
     parser.add_argument("--rows", type=int, help="ticks a case (default 2 M)")
     parser.add_argument("--symbols", type=int, nargs="+", help="default 10 and 3,000; with --full, 100,000 too")
     parser.add_argument("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
     parser.add_argument("--only", choices=PARTS, nargs="+")
     flags = parser.parse_args()
-    rows, parts = flags.rows or (10**7 if flags.full else 2 * 10**6), flags.only or (PARTS[:1] if flags.full else PARTS)
+    rows, parts = flags.rows or (10**7 if flags.full else 2 * 10**6), flags.only or PARTS
     if "arrow" in parts:
         heading("ohlc() on Arrow ticks with dictionary symbols", *COLUMNS)
         for symbols in flags.symbols or [10, 3_000, *[100_000] * flags.full]:
@@ -143,7 +157,8 @@ def main() -> None:
     if "inputs" in parts:
         other_inputs(rows, flags.kinds)
     if "files" in parts:
-        from_files(rows, flags.kinds[:2])
+        from_files(rows, flags.kinds)
+        start_up()
     if "live" in parts:
         live(flags.kinds)
 

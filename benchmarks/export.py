@@ -1,17 +1,20 @@
 """`tickgate export` of one day, from an HDB and from a log, beside `write_deltalake` on the same rows in memory.
 
-The export is timed as a whole command, start-up included. The peer starts with the lake's columns ready in Arrow.
+The export is timed as a whole command, and again with its libraries loaded.
+The peer starts with its library loaded, and the lake's columns ready in Arrow.
 """
 
 import argparse
 import datetime as dt
+import io
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +22,9 @@ import psutil
 import pyarrow as pa
 from deltalake import write_deltalake
 
-from benchmarks.harness import heading, row
+from benchmarks.harness import best_of, heading, row
 from gateway.backfill.digest import Digest, difference
+from gateway.cli import app
 from gateway.kdb.log import LOG_HEADER
 from gateway.simulator.columns import back_to_back
 from gateway.simulator.synthetic import Market
@@ -88,6 +92,16 @@ def export(source: list[str], lake: Path, *flags: str) -> tuple[float, int]:
     return time.perf_counter() - started, peak_bytes
 
 
+def export_here(source: list[str], lake: Path) -> float:
+    """Seconds of the same command in this process, which has started already."""
+    shutil.rmtree(lake, ignore_errors=True)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        arguments = ["export", *source, "--timezone", "UTC", "--lake", str(lake)]
+        timing, exit_code = best_of(1, partial(app, arguments, standalone_mode=False))
+    assert not exit_code, "the export failed"
+    return timing.wall_s
+
+
 def peer(rows: pa.Table, folder: Path) -> float:
     shutil.rmtree(folder, ignore_errors=True)
     started = time.perf_counter()
@@ -108,11 +122,12 @@ def compare(kind: str, batches: list[pa.RecordBatch], repeats: int) -> None:
         held = Lake(folder / "lake").ticks("trade", None).read(DATE, ordered=False)
         if problem := difference(Digest.of(stamped(batches)), Digest.of(held)):
             raise SystemExit(f"the export is wrong: {problem}")
+        started_s = min(export_here(source, folder / f"here{n}") for n in range(repeats))
         with_bars_s, _ = export(source, folder / "lake", "--bars", "1m")
         rows = pa.Table.from_batches(map(split_nanoseconds, stamped(batches)))
         peer_s = min(peer(rows, folder / "peer") for _ in range(repeats))
         peer_bytes = size_bytes(folder / "peer")
-    times = f"{ours_s:.2f}", f"{peer_s:.2f}", f"{ours_s / peer_s:.2f}x"
+    times = f"{ours_s:.2f}", f"{peer_s:.2f}", f"{ours_s / peer_s:.2f}x", f"{started_s / peer_s:.2f}x"
     sizes = f"{ours_bytes / len(rows):.1f}", f"{peer_bytes / len(rows):.1f}", f"{ours_bytes / peer_bytes:.2f}x"
     row(kind, f"{len(rows):,}", *times, *sizes, f"{peak_bytes / 1e6:,.0f}", f"{with_bars_s:.2f}")
 
@@ -124,7 +139,7 @@ def main() -> None:
     arguments = parser.parse_args()
     heading(
         f"Export of one day, {SYMBOLS:,} symbols (the log has {ROWS_PER_MESSAGE} rows a message)",
-        *("Source", "Rows", "Export, s", "write_deltalake, s", "Time ratio"),
+        *("Source", "Rows", "Export, s", "write_deltalake, s", "Time ratio", "Start-up aside"),
         *("Bytes a row", "Its bytes a row", "Size ratio", "Peak MB", "With 1m bars, s"),
     )
     for rows in arguments.rows or [1_000, 10_000_000, *[100_000_000] * arguments.full]:  # 1,000 shows the start-up

@@ -27,7 +27,7 @@ from polars.testing import assert_frame_equal
 
 from benchmarks.harness import best_of, heading, row
 from benchmarks.kinesis_endpoint import Endpoint, acknowledging_endpoint
-from benchmarks.live import Case, _split, encode, gateway_cpu_s, make_ticks
+from benchmarks.live import Case, encode, gateway_cpu_s, make_ticks, split_messages
 from benchmarks.live_peer import Gather, via_lists, via_polars, via_pyarrow
 from benchmarks.running_gateway import running_gateway
 from gateway.config import KinesisSettings, TableSettings
@@ -81,7 +81,7 @@ def check_received(endpoint: Endpoint, ticks: pa.RecordBatch) -> None:
 def peer_rates(endpoint: Endpoint, case: Case, table: str, ticks: pa.RecordBatch, data: bytes) -> tuple[float, float]:
     """Ticks per CPU-second with 500 rows a call, in its best form, and with a call a row from a ready pandas frame."""
     kinesis = boto3.client("kinesis", endpoint_url=endpoint.url, config=Config(parameter_validation=False))
-    messages = _split(data)[: BATCHED_PEER_ROWS // case.rows_per_message]
+    messages = split_messages(data)[: BATCHED_PEER_ROWS // case.rows_per_message]
     forms = (via_lists, via_pyarrow, via_polars)
     sample = messages[: max(len(messages) // 25, 2)]
     best = min(forms, key=lambda gather: best_of(2, partial(peer_frame, gather, sample, table))[0].cpu_s)

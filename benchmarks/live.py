@@ -6,7 +6,9 @@ names hold a WORD, or all.
 import argparse
 import shutil
 import struct
+import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,8 +24,7 @@ from gateway.simulator.synthetic import Market
 from gateway.simulator.updates import Update
 from tests.support.tickerplant import DATE, OPEN_NS, RunningTickerplant
 
-MINUTES = 5
-SPAN_NS = (MINUTES * 60 + 5) * 10**9  # a little more, so that the ticks themselves close the last whole minute
+SPAN_NS = 305 * 10**9
 COMMIT_EVERY = "1s"  # five times as often as by default, which costs us and keeps the run short
 STEP_CELLS = 2_000_000
 BURST_BYTES = 64 * 10**6  # well within the feed's buffer
@@ -116,7 +117,7 @@ def gateway_cpu_s(gateway: Gateway, plant: RunningTickerplant, ticks: Ticks, ste
 
 
 def peer_cpu_s(case: Case, ticks: Ticks, steps: list[tuple[int, bytes]], lake: Path) -> tuple[float, Gather]:
-    messages = [message for _, data in steps for message in _split(data)]
+    messages = [message for _, data in steps for message in split_messages(data)]
     schemas = {table: batch.schema for table, batch in ticks.items()}
     sample = messages[: min(1_500, max(len(messages) // 10, 3))]
 
@@ -128,7 +129,7 @@ def peer_cpu_s(case: Case, ticks: Ticks, steps: list[tuple[int, bytes]], lake: P
     return run(best, messages, lake), best
 
 
-def _split(data: bytes) -> list[bytes]:
+def split_messages(data: bytes) -> list[bytes]:
     messages, start = [], 0
     while start < len(data):
         end = start + struct.unpack_from("<I", data, start + 4)[0]
@@ -145,20 +146,16 @@ def check_equal(ticks: Ticks, ours: Path, theirs: Path) -> None:
         assert_frame_equal(found, expected, check_exact=True, check_dtypes=False)
     name = f"{next(iter(ticks))}_1m"
     bars = pl.read_delta(theirs / name)
-    closed = pl.col("start_ns") < bars["start_ns"].min() + MINUTES * 60 * 10**9
+    closed = pl.col("start_ns") < bars["start_ns"].max() - 60 * 10**9  # the last two may still be open
     found = pl.read_delta(ours / name, columns=bars.columns)
     assert_frame_equal(*(frame.filter(closed).sort("sym", "start_ns") for frame in (found, bars)), rel_tol=1e-12)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--full", action="store_true", help="three times the rows")
-    parser.add_argument("words", nargs="*")
-    arguments = parser.parse_args()
-    chosen = [case for case in CASES if any(word in case.name for word in arguments.words or [""])]
+def compare(chosen: list[Case], ticks_of: Callable[[Case, str, int], Ticks]) -> None:
+    """`ticks_of` gives a case's tables under names with a prefix, cut short to a number of rows."""
     cases = {f"case{n}": case for n, case in enumerate([WARM_UP, *chosen])}
     schemas = {
-        name: batch.schema for prefix, case in cases.items() for name, batch in make_ticks(case, prefix, 3).items()
+        name: batch.schema for prefix, case in cases.items() for name, batch in ticks_of(case, prefix, 3).items()
     }
     settings = f'lake = {{uri = "lake", commit_every = "{COMMIT_EVERY}"}}\n' + "".join(
         f'bars.{prefix}_0_1m = {{table = "{prefix}_0", window = "1m"}}\n' for prefix in cases
@@ -172,8 +169,8 @@ def main() -> None:
         running_gateway(folder := Path(name), plant.address, settings) as gateway,
     ):
         for prefix, case in cases.items():
-            rows = case.rows * (3 if arguments.full else 1)
-            ticks = make_ticks(case, prefix, rows)
+            ticks = ticks_of(case, prefix, sys.maxsize)
+            rows = sum(map(len, ticks.values()))
             steps = encode(plant, case, ticks)
             ours_s = gateway_cpu_s(gateway, plant, ticks, steps)
             peer_s, form = peer_cpu_s(case, ticks, steps, folder / "peer")
@@ -183,6 +180,16 @@ def main() -> None:
                 rates = (f"{rows / seconds / 1e6:.2f}" for seconds in (ours_s, peer_s))
                 row(case.name, f"{rows:,}", *rates, form.__name__.replace("_", " "), f"{peer_s / ours_s:.1f}x")
     print(f"\nOutputs agree. Not counted: start-up, {gateway.start_up_cpu_s:.1f} CPU-seconds, and each side's warm-up.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="three times the rows")
+    parser.add_argument("words", nargs="*")
+    arguments = parser.parse_args()
+    chosen = [case for case in CASES if any(word in case.name for word in arguments.words or [""])]
+    scale = 3 if arguments.full else 1
+    compare(chosen, lambda case, prefix, most_rows: make_ticks(case, prefix, min(case.rows * scale, most_rows)))
 
 
 if __name__ == "__main__":

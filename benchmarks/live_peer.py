@@ -15,9 +15,11 @@ import pyarrow as pa
 import qroissant
 from deltalake import write_deltalake
 
+from benchmarks.bar_kinds import polars_bars
+
 Gather = Callable[[Sequence[bytes], Mapping[str, pa.Schema]], dict[str, pl.DataFrame]]
 
-_OPTIONS = (
+OPTIONS = (
     qroissant.DecodeOptions.builder()
     .with_parallel(False)
     .with_assume_symbol_utf8(True)
@@ -31,7 +33,7 @@ def via_lists(messages: Sequence[bytes], schemas: Mapping[str, pa.Schema]) -> di
     gathered = {table.encode(): [(name, []) for name in schema.names] for table, schema in schemas.items()}
     only = next(iter(gathered.values())) if len(gathered) == 1 else None
     for message in messages:
-        call = qroissant.decode(message, options=_OPTIONS)
+        call = qroissant.decode(message, options=OPTIONS)
         column = call[2].column
         for name, values in only or gathered[call[1].as_py()]:
             values += column(name).to_list()
@@ -42,7 +44,7 @@ def via_lists(messages: Sequence[bytes], schemas: Mapping[str, pa.Schema]) -> di
 def via_pyarrow(messages: Sequence[bytes], schemas: Mapping[str, pa.Schema]) -> dict[str, pl.DataFrame]:
     gathered = defaultdict(list)
     for message in messages:
-        call = qroissant.decode(message, options=_OPTIONS)
+        call = qroissant.decode(message, options=OPTIONS)
         gathered[call[1].as_py()].append(pa.RecordBatchReader.from_stream(call[2]).read_all())
     tables = {table.decode(): pa.concat_tables(parts, promote_options="default") for table, parts in gathered.items()}
     return {name: pl.DataFrame([pl.Series(c, _strings(t[c])) for c in t.column_names]) for name, t in tables.items()}
@@ -59,7 +61,7 @@ def _strings(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
 def via_polars(messages: Sequence[bytes], schemas: Mapping[str, pa.Schema]) -> dict[str, pl.DataFrame]:
     gathered = defaultdict(list)
     for message in messages:
-        call = qroissant.decode(message, options=_OPTIONS)
+        call = qroissant.decode(message, options=OPTIONS)
         gathered[call[1].as_py()].append(pl.DataFrame(call[2]))
     joined = pl.col(pl.List(pl.String)).list.join("")
     return {table.decode(): pl.concat(frames, rechunk=True).with_columns(joined) for table, frames in gathered.items()}
@@ -82,22 +84,10 @@ def run_peer(
 
 
 def _minute_bars(ticks: pl.DataFrame) -> pl.DataFrame:
-    price, size, minute_ns = pl.col("price"), pl.col("size"), 60 * 10**9
-    return (
-        ticks.lazy()
-        .group_by("sym", start_ns=pl.col("time_ns") // minute_ns * minute_ns)
-        .agg(
-            open=price.first(),
-            high=price.max(),
-            low=price.min(),
-            close=price.last(),
-            volume=size.sum(),
-            vwap=(price * size).sum(),
-            trades=pl.len().cast(pl.Int64),
-        )
-        .with_columns(start=_as_utc(pl.col("start_ns")), vwap=pl.col("vwap") / pl.col("volume"))
-        .collect()
-    )
+    timed = ticks.lazy().with_columns(time=pl.col("time_ns").cast(pl.Datetime("ns")))
+    start_ns = pl.col("key").cast(pl.Int64)
+    bars = polars_bars(timed, "plain").with_columns(pl.col("trades").cast(pl.Int64))
+    return bars.with_columns(start_ns=start_ns, start=_as_utc(start_ns)).drop("key").collect()
 
 
 def _as_utc(nanoseconds: pl.Expr) -> pl.Expr:

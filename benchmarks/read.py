@@ -38,7 +38,7 @@ _AS_DICTIONARY = (
     .with_symbol_interpretation(qroissant.SymbolInterpretation.DICTIONARY)
     .build()
 )
-_AS_TEXT = live_peer._OPTIONS
+_AS_TEXT = live_peer.OPTIONS
 
 Totals = tuple[int, int]
 """Rows, and the sum of their sizes."""
@@ -97,8 +97,12 @@ def compare(case: str, path: Path, peers: list[Callable[[], Totals]]) -> None:
         if found != expected:
             raise SystemExit(f"{case}: tickgate read {expected}, and qroissant {found}")
         peer_cpu_s = min(peer_cpu_s, timing.cpu_s)
-    rates = (f"{expected[0] / cpu_s / 1e6:.1f} M" for cpu_s in (ours.cpu_s, peer_cpu_s))
-    row(case, f"{expected[0]:,}", *rates, f"{peer_cpu_s / ours.cpu_s:.1f}x")
+    report(case, expected[0], ours.cpu_s, peer_cpu_s)
+
+
+def report(case: str, rows: int, our_cpu_s: float, peer_cpu_s: float) -> None:
+    rates = (f"{rows / cpu_s / 1e6:.2f} M" for cpu_s in (our_cpu_s, peer_cpu_s))
+    row(case, f"{rows:,}", *rates, f"{peer_cpu_s / our_cpu_s:.1f}x")
 
 
 def compare_logs(folder: Path, scale: int) -> None:

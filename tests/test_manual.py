@@ -1,6 +1,6 @@
 """The README's and the docs' commands and Python examples, run as written but for places, which point at loopback.
 
-Those that need Spark or a running kdb+ are run by the tests of those parts; here only their flags are checked.
+tests/gateway/spark runs the Python that needs Spark. Of a command that needs a cluster or kdb+, the flags are checked.
 """
 
 import os
