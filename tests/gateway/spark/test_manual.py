@@ -5,7 +5,7 @@ import re
 import polars as pl
 import pytest
 
-pytestmark = [pytest.mark.spark, pytest.mark.xdist_group("spark")]
+pytestmark = pytest.mark.spark
 
 
 def test_the_examples_read_make_bars_and_export(spark, hdb, tmp_path, pytestconfig):
