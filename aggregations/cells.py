@@ -79,10 +79,14 @@ class CellStore:
 
     def fold(self, ticks: Ticks, indices: Codes, codes: Codes, rows: Codes) -> None:
         """Adds the given rows to their cells, as one new version."""
-        state = self.state
-        if self._clusters and self._clusters.pays(len(rows), state["counted"], state["cells"]):
-            ticks, indices, codes, rows = self._clusters.reorder(ticks, indices, codes, rows)
-        sizes = self._sizes(ticks)
+        if self._clusters is None:
+            return self._fold(ticks, indices, codes, rows)
+        cells_before, arguments = len(self.cells), (ticks, indices, codes, rows)
+        self._fold(*(self._clusters.reorder(*arguments) if self._clusters.pays(len(rows)) else arguments))
+        return self._clusters.note(len(rows), len(self.cells) - cells_before)
+
+    def _fold(self, ticks: Ticks, indices: Codes, codes: Codes, rows: Codes) -> None:
+        state, sizes = self.state, self._sizes(ticks)
         state["version"] += 1
         self._make_room(len(rows))
         while True:

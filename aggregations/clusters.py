@@ -22,12 +22,18 @@ class Clusters:
 
     def __init__(self, symbols: SymbolTable) -> None:
         self._symbols = symbols
+        self._cells, self._is_sparse = 0, False
         self._groups = np.empty(0, np.uint8)
         self._counting: Codes = np.empty(0, np.int32)
 
-    def pays(self, rows: int, ticks_so_far: int, cells_so_far: int) -> bool:
-        is_sparse = cells_so_far >= max(_LEAST_CELLS, ticks_so_far // _MOST_TICKS_A_CELL)
-        return rows >= _LEAST_ROWS and self._symbols.count >= _LEAST_SYMBOLS and is_sparse
+    def note(self, rows: int, new_cells: int) -> None:
+        """Of each fold. The next ticks are likely to be like the last."""
+        self._cells += new_cells
+        self._is_sparse = rows <= _MOST_TICKS_A_CELL * new_cells
+
+    def pays(self, rows: int) -> bool:
+        is_large = rows >= _LEAST_ROWS and self._symbols.count >= _LEAST_SYMBOLS and self._cells >= _LEAST_CELLS
+        return is_large and self._is_sparse
 
     def reorder(self, ticks: Ticks, indices: Codes, codes: Codes, rows: Codes) -> tuple[Ticks, Codes, Codes, Codes]:
         """The same four arguments for the rows alone, group by group."""

@@ -33,10 +33,7 @@ class SymbolTable:
         codes = np.empty(len(strings), np.int32)
         if not len(codes):
             return codes
-        _, offset_buffer, data_buffer = strings.buffers()
-        offsets = np.frombuffer(offset_buffer, np.int32, len(codes) + 1, 4 * strings.offset)
-        data = np.frombuffer(data_buffer or b"", np.uint8)
-        done = 0
+        (offsets, data), done = _offsets_and_data(strings), 0
         while True:
             rows, self.count = intern(
                 offsets[done:], data, codes[done:], self._slots, self._offsets, self._text, self.count
@@ -61,7 +58,7 @@ class SymbolTable:
         if self.count > self._sort_up_to:
             self._sorted = np.append(self._sorted, np.arange(len(self._sorted), self.count, dtype=np.int32))
         else:
-            self._sorted = self._byte_order().astype(np.int32)
+            self._sorted = _byte_order(self.names()).astype(np.int32)
         return self._sorted
 
     def repeat(self, codes: Codes, counts: Ints, total: int) -> pa.StringArray:
@@ -73,16 +70,6 @@ class SymbolTable:
             data = np.empty(needed, np.uint8)
         return _strings(offsets, data[:needed])
 
-    def _byte_order(self) -> Ints:
-        """Numbers sort ten times faster than strings, and most symbols differ in their first 8 bytes."""
-        words = np.empty(self.count, np.int64)
-        first_words(self._offsets, self._text, words)
-        keys = words.view(np.uint64).byteswap()
-        order = np.argsort(keys)
-        if np.diff(keys[order]).all():
-            return order
-        return np.frombuffer(pc.array_sort_indices(self.names()).buffers()[1], np.int64, self.count)
-
     def _make_room(self, length: int) -> None:
         used = int(self._offsets[self.count])
         if self.count > MAX_SYMBOLS or used + length > MAX_TEXT_BYTES // 2:
@@ -92,6 +79,22 @@ class SymbolTable:
             self._offsets = grown(self._offsets, self.count + 1, self.count + 2)[: MAX_SYMBOLS + 2]
             old, self._slots = self._slots, _empty_slots(2 * len(self._slots))
             rehash(old, self._slots)
+
+
+def _byte_order(strings: pa.StringArray) -> Ints:
+    """The indices that sort some strings. Numbers sort far faster, and most symbols differ in their first 8 bytes."""
+    words = np.empty(len(strings), np.int64)
+    first_words(*_offsets_and_data(strings), words)
+    keys = words.view(np.uint64).byteswap()
+    order = np.argsort(keys)
+    if np.diff(keys[order]).all():
+        return order
+    return np.frombuffer(pc.array_sort_indices(strings).buffers()[1], np.int64, len(strings))
+
+
+def _offsets_and_data(strings: pa.StringArray) -> tuple[Codes, Records]:
+    _, offsets, data = strings.buffers()
+    return np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset), np.frombuffer(data or b"", np.uint8)
 
 
 def _empty_slots(count: int) -> Records:

@@ -170,12 +170,6 @@ def fold(
     prefetch_until = len(rows) - 2 * _TICKS_AHEAD if len(heads) > _CACHED_SYMBOLS else 0
     done, needs, counted = len(rows), DONE, 0
     for position in range(len(rows)):
-        if position < prefetch_until:
-            prefetch(heads, symbols[np.uint32(indices[np.uint32(rows[position + 2 * _TICKS_AHEAD])])])
-            ahead = heads[np.uint32(symbols[np.uint32(indices[np.uint32(rows[position + _TICKS_AHEAD])])])]
-            prefetch(cells, ahead.cell if ahead.key == key else state.cells + _TICKS_AHEAD)
-            if measure != BY_TIME:
-                prefetch(progress, ahead.cell)
         row = np.uint32(rows[position])
         price = prices[row]
         if not -time_limit <= times[row] <= time_limit:
@@ -206,6 +200,12 @@ def fold(
             state.due_ns = min(state.due_ns, end_ns)
             state.lowest_key, state.highest_key = min(state.lowest_key, key), max(state.highest_key, key)
 
+        if position < prefetch_until:
+            prefetch(heads, symbols[np.uint32(indices[np.uint32(rows[position + 2 * _TICKS_AHEAD])])])
+            ahead = heads[np.uint32(symbols[np.uint32(indices[np.uint32(rows[position + _TICKS_AHEAD])])])]
+            prefetch(cells, ahead.cell if ahead.key == key else state.cells + _TICKS_AHEAD)
+            if measure != BY_TIME:
+                prefetch(progress, ahead.cell)
         symbol = np.uint32(symbols[np.uint32(indices[row])])
         head = heads[symbol]
         cell = head.cell if key == head.key else -1

@@ -132,7 +132,7 @@ def test_many_long_symbols_in_shuffled_ticks_agree_with_polars():
 @pytest.mark.parametrize("settings", [{"window": "1s"}, {"window": "3s", "step": "1s"}, {"ticks": 2}])
 @pytest.mark.parametrize("size", [3, 0.5])
 def test_ticks_that_are_clustered_by_symbol_give_the_same_bars(settings, size, monkeypatch):
-    monkeypatch.setattr(clusters.Clusters, "pays", lambda self, rows, ticks_so_far, cells_so_far: True)
+    monkeypatch.setattr(clusters.Clusters, "pays", lambda self, rows: True)
     random = np.random.default_rng(4)
     # Later batches bring new symbols, and times are tied and out of order.
     times, syms = ns("10:00") + random.integers(0, 8, 900) * 10**9 // 2, random.integers(0, 30 + np.arange(900) // 3)
