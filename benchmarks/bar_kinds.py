@@ -41,11 +41,9 @@ def polars_bars(ticks: pl.LazyFrame, kind: str) -> pl.LazyFrame:
         )
     )
     if kind == "overlapping":
-        shifts = pl.LazyFrame({"shift": range(0, 5 * MINUTE_NS, MINUTE_NS)}).cast(pl.Duration("ns"))
         bars = (
-            bars.sort("key")
-            .join(shifts, how="cross", maintain_order="left")
-            .group_by("sym", key=pl.col("key") - pl.col("shift"))
+            bars.sort("sym", "key")
+            .group_by_dynamic("key", every="1m", period="5m", offset="-4m", group_by="sym")
             .agg(
                 pl.col("open").first(),
                 pl.col("high").max(),

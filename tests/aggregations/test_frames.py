@@ -129,13 +129,13 @@ def test_many_long_symbols_in_shuffled_ticks_agree_with_polars():
     assert ohlc(ticks, window="1m").select(expected.columns).equals(expected)
 
 
-@pytest.mark.parametrize("settings", [{"window": "1s"}, {"window": "3s", "step": "1s"}, {"ticks": 2}])
+@pytest.mark.parametrize("settings", [{"window": "2h"}, {"window": "6h", "step": "2h"}, {"ticks": 2}])
 @pytest.mark.parametrize("size", [3, 0.5])
 def test_ticks_that_are_clustered_by_symbol_give_the_same_bars(settings, size, monkeypatch):
     monkeypatch.setattr(clusters.Clusters, "pays", lambda self, rows: True)
     random = np.random.default_rng(4)
     # Later batches bring new symbols, and times are tied and out of order.
-    times, syms = ns("10:00") + random.integers(0, 8, 900) * 10**9 // 2, random.integers(0, 30 + np.arange(900) // 3)
+    times, syms = ns("10:00") + random.integers(0, 8, 900) * 3600 * 10**9, random.integers(0, 30 + np.arange(900) // 3)
     rows = [Tick(int(times[n]), f"S{syms[n]}" if n % 50 else "", 1.0 + n, size) for n in range(900)]
     engine = BarEngine(BarSpec(**settings), live=False)
     for first in range(0, len(rows), 60):
