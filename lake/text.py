@@ -62,7 +62,10 @@ def _writable(column: pa.Array) -> pa.Array:
     if pa.types.is_timestamp(kind):
         spaced = column.view(pa.timestamp(kind.unit)).cast(pa.string())  # a zone makes the cast far slower
         return pc.binary_replace_slice(pc.binary_replace_slice(spaced, 10, 11, "T"), 99, 99, "Z")
-    if pa.types.is_date(kind) or pa.types.is_dictionary(kind):
+    if pa.types.is_date(kind):  # Most rows share a date, so each is spelt once.
+        dates = column.dictionary_encode()
+        return dates.dictionary.cast(pa.string()).take(dates.indices)
+    if pa.types.is_dictionary(kind):
         return column.cast(pa.string())
     if pa.types.is_binary(kind):
         return pl.Series(column).bin.encode("base64").to_arrow()

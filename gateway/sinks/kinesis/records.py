@@ -128,8 +128,9 @@ def remove_oversized(records: Records, max_bytes: int, compressed: bool) -> list
 def _by_symbol(table: str, rows: pa.RecordBatch, value_of: Callable[[str], object], dtype: type) -> NDArray[Any]:
     """`value_of` each row's symbol, called once a symbol. The table's name stands in where there is no symbol."""
     name = symbol_column(field.name for field in rows.schema if is_text(field.type))
-    symbols = rows[name].cast(pa.string()) if name else pa.nulls(len(rows), pa.string())
-    encoded = pc.dictionary_encode(symbols, null_encoding="encode")
+    encoded = rows[name] if name else pa.nulls(len(rows), pa.string())
+    if not pa.types.is_dictionary(encoded.type) or encoded.null_count or len(encoded.dictionary) > len(rows):
+        encoded = pc.dictionary_encode(encoded.cast(pa.string()), null_encoding="encode")
     distinct = pl.Series(encoded.dictionary).fill_null("").replace("", table).to_list()
     values: NDArray[Any] = np.fromiter(map(value_of, distinct), dtype, len(distinct))
     indexes: NDArray[np.int32] = encoded.indices.to_numpy()
