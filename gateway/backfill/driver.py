@@ -47,7 +47,7 @@ def verify(request: Request, engine: Engine | None = None, watcher: Watcher | No
                 report.add(result)
                 watcher.finish(result, plan.estimates[date])
             held = request.lake.ticks(name, None).dates()
-            if plan.table.stored_schema is None:
+            if plan.table.stored_schema is None and report.tables[name].dates[Outcome.DIFFERENT]:
                 report.note(f"{request.lake.uri} has no Delta table {name}, and verify reads no dated files")
             elif others := set(filter(request.options.wants, held)).difference(plan.estimates):
                 report.note(f"{name}: dates in the lake but not in the source, and so not compared: {len(others):,}")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from gateway.cli.source_flags import SourceFlags, SourcesArgument, with_source_flags
+from gateway.cli.startup import announce_compiling
 from gateway.errors import UsageError
 
 
@@ -81,6 +82,7 @@ def bars(
         size=size,
         **choices,
     )
+    announce_compiling()
 
     from gateway.bars.building import bars_of_source
     from gateway.bars.writing import check_output, print_bars, save_bars

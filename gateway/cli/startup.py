@@ -1,4 +1,4 @@
-"""Shortens a batch command's start and end, which are most of its time on a small source."""
+"""A batch command's start and end, which are most of its time on a small source."""
 
 import atexit
 import gc
@@ -25,3 +25,20 @@ def hurry() -> None:
     sys.meta_path.insert(0, finder := _NoPandas())
     pa.scalar(0)
     sys.meta_path.remove(finder)
+
+
+def announce_compiling() -> None:
+    """Says, once and only to a person, why the first run after installing is slow."""
+    if not sys.stderr.isatty():
+        return
+    from numba.core import event
+
+    class Notice(event.Listener):  # type: ignore[misc]
+        def on_start(self, _: object) -> None:
+            event.unregister("numba:compile", self)
+            print("tickgate: compiling its kernels, which only this first run has to do", file=sys.stderr)
+
+        def on_end(self, _: object) -> None:
+            pass
+
+    event.register("numba:compile", Notice())

@@ -316,3 +316,13 @@ def test_a_lake_in_a_bucket(logs):
         assert not export(logs, uri, settings=settings, bars=["1m"]).problems
         assert not verify(logs, uri, settings=settings).problems
         assert pl.read_delta(f"{uri}/trade_1m", storage_options=aws.storage_options)["trades"].sum() == 300
+
+
+def test_verify_speaks_of_a_missing_table_only_if_it_should_have_rows(tmp_path, lake):
+    hdb, no_columns = HdbWriter(tmp_path / "hdb"), {"options": {"columns": ()}}
+    hdb.write("2024.01.08", "trade", trades(0, 5))
+    hdb.write("2024.01.08", "halts", trades(0, 5)[:0])
+    (note,) = verify(hdb.root, lake, **no_columns).notes
+    assert "has no Delta table trade" in note
+    export(hdb.root, lake, **no_columns)
+    assert not verify(hdb.root, lake, **no_columns).notes
