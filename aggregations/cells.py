@@ -79,11 +79,12 @@ class CellStore:
 
     def fold(self, ticks: Ticks, indices: Codes, codes: Codes, rows: Codes) -> None:
         """Adds the given rows to their cells, as one new version."""
-        if self._clusters is None:
-            return self._fold(ticks, indices, codes, rows)
-        cells_before, arguments = len(self.cells), (ticks, indices, codes, rows)
-        self._fold(*(self._clusters.reorder(*arguments) if self._clusters.pays(len(rows)) else arguments))
-        return self._clusters.note(len(rows), len(self.cells) - cells_before)
+        clusters, cells_before = self._clusters, int(self.state["cells"])
+        if clusters and clusters.pays(len(rows)):
+            ticks, indices, codes, rows = clusters.reorder(ticks, indices, codes, rows)
+        self._fold(ticks, indices, codes, rows)
+        if clusters:
+            clusters.note(len(rows), int(self.state["cells"]) - cells_before)
 
     def _fold(self, ticks: Ticks, indices: Codes, codes: Codes, rows: Codes) -> None:
         state, sizes = self.state, self._sizes(ticks)

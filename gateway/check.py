@@ -127,8 +127,9 @@ def _lake(settings: Settings, location: LakeSettings, tables: Sequence[str]) -> 
     except TickgateError:
         raise
     except Exception as error:  # the lake's word for an outage
+        cause = summarize(error).partition("<")[0][:300]  # any reply in markup can quote the session token
         advice = "check lake.uri, lake.storage_options and the network"
-        raise TickgateError(f"cannot reach {location.uri}: {summarize(error)[:300]}; {advice}") from None
+        raise TickgateError(f"cannot reach {location.uri}: {cause}; {advice}") from None
     return f"{lake.uri}, with times read in {zone}"
 
 
