@@ -24,7 +24,7 @@ from gateway.simulator.synthetic import Market
 from gateway.simulator.updates import Update
 from tests.support.tickerplant import DATE, OPEN_NS, RunningTickerplant
 
-SPAN_NS = 305 * 10**9
+SPAN_NS = 305 * 10**9  # a little over five minutes, so that the ticks close five bars
 COMMIT_EVERY = "1s"  # five times as often as by default, which costs us and keeps the run short
 STEP_CELLS = 2_000_000
 BURST_BYTES = 64 * 10**6  # well within the feed's buffer
@@ -146,7 +146,8 @@ def check_equal(ticks: Ticks, ours: Path, theirs: Path) -> None:
         assert_frame_equal(found, expected, check_exact=True, check_dtypes=False)
     name = f"{next(iter(ticks))}_1m"
     bars = pl.read_delta(theirs / name)
-    closed = pl.col("start_ns") < bars["start_ns"].max() - 60 * 10**9  # the last two may still be open
+    last_ns = pl.read_delta(theirs / next(iter(ticks)), columns=["time_ns"])["time_ns"].max()
+    closed = pl.col("start_ns") + 61 * 10**9 <= last_ns  # by the ticks themselves: a minute, and a second of grace
     found = pl.read_delta(ours / name, columns=bars.columns)
     assert_frame_equal(*(frame.filter(closed).sort("sym", "start_ns") for frame in (found, bars)), rel_tol=1e-12)
 

@@ -65,7 +65,8 @@ def _timezone(name: str) -> str:
     return check_zone("feed.timezone", name).key
 
 
-def _stream_name(name: str) -> str:
+def check_stream_name(name: str) -> str:
+    """`{table}` may still stand for a table's name."""
     if not re.fullmatch(r"[a-zA-Z0-9_.-]{1,128}", name.replace("{table}", "t")):
         raise ValueError(f"{name!r} is no stream name; use up to 128 letters, digits, _ . - and {{table}}")
     return name
@@ -126,7 +127,7 @@ class LakeSettings(_SinkSettings):
 
 
 class KinesisSettings(_SinkSettings):
-    stream: Annotated[str, AfterValidator(_stream_name)]
+    stream: Annotated[str, AfterValidator(check_stream_name)]
     format: Literal["jsonl", "jsonl.gz", "json"] = "jsonl"
     region: str | None = None
     endpoint_url: str | None = None

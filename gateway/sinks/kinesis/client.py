@@ -10,7 +10,7 @@ from botocore import exceptions
 from botocore.config import Config
 from pybase64 import b64encode
 
-from gateway.config import KinesisSettings
+from gateway.config import KinesisSettings, check_stream_name
 from gateway.errors import ConfigError, TickgateError
 from gateway.sinks.kinesis.records import Address, Data
 
@@ -76,6 +76,10 @@ class KinesisClient:
         self._boto.meta.events.register("before-call.kinesis.PutRecords", _use_our_body)
 
     def describe(self, name: str) -> Stream:
+        try:
+            check_stream_name(name)  # again, now that it holds the table's
+        except ValueError as error:
+            raise ConfigError(f"kinesis.stream: {error}") from None
         with self._explained(name, "DescribeStreamSummary"):
             summary = self._boto.describe_stream_summary(StreamName=name)["StreamDescriptionSummary"]
         if summary["StreamStatus"] not in ("ACTIVE", "UPDATING"):

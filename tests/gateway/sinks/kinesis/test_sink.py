@@ -279,6 +279,7 @@ def test_a_failed_refresh_does_not_hold_rows_back(aws, proxy, connect, monkeypat
     ("stream", "settings", "message"),
     [
         ("absent", {}, "stream absent in us-east-1 does not exist; create it"),
+        ("x" * 125 + "{table}", {}, "kinesis.stream: 'x+trade' is no stream name"),
         ("absent", {"endpoint_url": "127.0.0.1:1"}, "kinesis.endpoint_url must be a URL"),
         ("absent", {"region": "us east"}, "check kinesis.region"),
     ],
