@@ -34,8 +34,11 @@ class Bars(NamedTuple):
     most_cells: int
     starts_ns: Ints
     ends_ns: Ints
-    single_cells: Codes | None
-    """If each bar is one cell, as when windows neither overlap nor fill."""
+    cell_and_bar: tuple[Codes, Codes] | None
+    """Given if each bar has one cell to itself, as when windows neither overlap nor fill.
+
+    The cells are in the order they lie: to read them so and scatter the results is faster than to seek each bar's.
+    """
 
 
 class Accumulator:
@@ -71,33 +74,32 @@ class Accumulator:
         return kernels.add_weighted(rows, cells, values, weights, states)
 
     def read(self, bars: Bars) -> pa.Array:
-        words = self._gathered(bars, self.states.shape[1])
+        results = self._results(bars)
         if self._kind in (kernels.WHOLE_SUM, kernels.FLOAT_SUM):
-            return from_values(self.plan.value_type, words[kernels.TOTAL])
-        floats = words.view(np.float64)
-        with np.errstate(all="ignore"):
-            if self._kind == kernels.MEAN:
-                return finite(
-                    np.divide(floats[kernels.TOTAL], floats[kernels.WEIGHT], out=room(len(bars.spans), float))
-                )
-            result = np.subtract(floats[kernels.COUNT], 1, out=room(len(bars.spans), float))
-            np.divide(floats[kernels.SQUARES], np.maximum(result, 0, out=result), out=result)
-            return finite(np.sqrt(result, out=result))
+            return from_values(self.plan.value_type, results)
+        return finite(results.view(np.float64))
 
     def keep(self, is_kept: NDArray[np.bool_], places: Codes) -> None:
         """Follows the cells when old ones are dropped. `places` has each one's new place, or -1."""
         self.states = self.states[is_kept]
         self._room = self.states.reshape(-1)
 
-    def _gathered(self, bars: Bars, width: int) -> Ints:
-        """The first `width` words of the bars' states."""
-        words: Ints = room(width * len(bars.spans), np.int64).reshape(width, -1)
-        if bars.single_cells is not None:
-            kernels.gather_single(self.states, bars.single_cells, words)
-            return words
-        scratch = np.zeros((bars.most_cells + 4, self.states.shape[1]), np.int64)
-        kernels.gather(self._kind, self.states, bars.order, bars.spans, scratch, words)
-        return words
+    def _results(self, bars: Bars, is_set: NDArray[np.bool_] = ALL_PASS) -> Ints:
+        results: Ints = room(len(bars.spans), np.int64)
+        if bars.cell_and_bar is not None:
+            kernels.finish(self._kind, self.states, *bars.cell_and_bar, results, is_set)
+        else:
+            each = np.arange(len(results), dtype=np.int32)
+            kernels.finish(self._kind, self._gathered(bars), each, each, results, is_set)
+        return results
+
+    def _gathered(self, bars: Bars) -> Ints:
+        """The state of each bar."""
+        width = self.states.shape[1]
+        states: Ints = room(len(bars.spans) * width, np.int64).reshape(-1, width)
+        scratch = np.zeros((bars.most_cells + 3, width), np.int64)
+        kernels.gather(self._kind, self.states, bars.order, bars.spans, scratch, states)
+        return states
 
 
 class Picker(Accumulator):
@@ -128,10 +130,10 @@ class Picker(Accumulator):
                 held[:], self._pooled = np.arange(1, len(held) + 1), len(held) + 1
 
     def read(self, bars: Bars) -> pa.Array:
-        words, kind = self._gathered(bars, kernels.VALUE + 1), self.plan.value_type
+        is_set, kind = np.ones(len(bars.spans), np.bool_), self.plan.value_type
+        values = self._results(bars, is_set)
         if not is_in_words(kind):
-            return self._from_pool(words[kernels.VALUE])
-        values, is_set = words[kernels.VALUE], words[kernels.RANK] != 0
+            return self._from_pool(values)
         if kind == BOOL:
             return from_values(INT64, values, is_set).cast(BOOL)
         return from_values(kind, values.astype(np.int32) if kind == pa.date32() else values, is_set)

@@ -5,9 +5,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from aggregations.bars.accumulators import ALL_PASS, Accumulator, Bars, Picker, Placed, with_zeros_up_to
+from aggregations.bars.crew import Crew
 from aggregations.bars.kernels import aggregates as kernels
-from aggregations.bars.layout import EARLIEST, HIGH_CELL, LATEST, LOW_CELL, Codes, Ints, Records, room
+from aggregations.bars.layout import EARLIEST, END, LATEST, START, Codes, Ints, Records, room
 from aggregations.bars.metric_plan import PICKING, Inputs, MetricPlan, Planned
+from aggregations.bars.output import BarColumns
 from aggregations.bars.tick_values import FLOAT64
 from aggregations.bars.time_weights import TimeWeights
 
@@ -15,8 +17,8 @@ _FEW_LOGGED = 2**18
 
 
 class CellMetrics:
-    def __init__(self, plan: MetricPlan, *, has_windows: bool) -> None:
-        self._has_windows = has_windows
+    def __init__(self, plan: MetricPlan, crew: Crew, *, has_windows: bool) -> None:
+        self._crew, self._has_windows = crew, has_windows
         self._accumulators = [_accumulator(each) for each in plan.aggregates]
         self._twaps = [each for each in self._accumulators if isinstance(each, TimeWeights)]
         self._bounds: Records = np.empty(0, kernels.BOUNDS)
@@ -37,12 +39,16 @@ class CellMetrics:
             self._note_bounds(cells["key"][self._cells :], sessions)
         self._cells = len(cells)
         chosen: dict[int, Placed] = {}
-        for accumulator, own in zip(self._accumulators, inputs, strict=True):
+
+        def add_one(place: int) -> None:
+            accumulator, own = self._accumulators[place], inputs[place]
             passes = None if accumulator.applies_filter else own.passes
             if id(passes) not in chosen:
                 chosen[id(passes)] = _passing(placed, passes)
             accumulator.make_room(len(cells))
             accumulator.add(chosen[id(passes)], own)
+
+        self._crew.share(add_one, range(len(inputs)))
 
     def prepare(self, order: Codes, owners: Codes, cells: Records) -> None:
         """Before these cells are read or dropped. They are by symbol, and each symbol's are whole and in order."""
@@ -55,11 +61,15 @@ class CellMetrics:
         earliest: Ints = np.minimum.reduce([twap.carried_ns()[: self._cells] for twap in self._twaps])
         return earliest
 
-    def read(self, order: Codes, spans: Codes, most_cells: int, starts_ns: Ints, ends_ns: Ints) -> list[pa.Array]:
-        lows = spans[:, LOW_CELL]
-        single_cells = order.take(lows) if (spans[:, HIGH_CELL] - lows == 1).all() else None
-        bars = Bars(order, spans, most_cells, starts_ns, ends_ns, single_cells)
-        return [accumulator.read(bars) for accumulator in self._accumulators]
+    def read(self, chosen: Codes, order: Codes, most_cells: int, rendered: BarColumns) -> list[pa.Array]:
+        """`order` is the `chosen` cells by symbol."""
+        count = rendered.count
+        spans, pairs = rendered.spans[:count], room(2 * (count + 1), np.int32).reshape(2, -1)
+        are_paired = kernels.pair_cells_with_bars(chosen, order, spans, room(self._cells, np.int32), pairs)
+        starts_ns, ends_ns = rendered.columns[START : END + 1, :count]
+        cell_and_bar = (pairs[0, :count], pairs[1, :count]) if are_paired else None
+        bars = Bars(order, spans, most_cells, starts_ns, ends_ns, cell_and_bar)
+        return self._crew.share(lambda accumulator: accumulator.read(bars), self._accumulators)
 
     def settle(self, before_ns: int) -> None:
         """Lets go of logged ticks before this time, once there are many."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from aggregations.bars import keys as composite_keys
 from aggregations.bars import layout
 from aggregations.bars.clusters import Clusters
+from aggregations.bars.crew import Crew
 from aggregations.bars.kernels.fold import DONE, NEEDS_SESSIONS, choose_rows, fold, take_codes
 from aggregations.bars.kernels.render import group_by_symbol, render
 from aggregations.bars.layout import CELL, EARLIEST, LATEST, Codes, Ints, Records, grown, room
@@ -85,13 +86,12 @@ class CellStore:
     def cells(self) -> Records:
         return self._cells[: self.state["cells"]]
 
-    def plan_metrics(self, plan: "MetricPlan | None") -> None:
+    def plan_metrics(self, plan: "MetricPlan | None", crew: Crew | None = None) -> None:
         """Before the first fold."""
         if plan:
             from aggregations.bars.cell_metrics import CellMetrics  # plain bars spare its kernels
 
-            self.metrics = CellMetrics(plan, has_windows=bool(self.spec.window))
-            self._clusters = self._clusters and Clusters(self.symbols, len(plan.aggregates))
+            self.metrics = CellMetrics(plan, crew or Crew(), has_windows=bool(self.spec.window))
 
     def identify(self, names: pa.StringArray, indices: Codes | None) -> tuple[Codes, Codes]:
         """(indices, codes) such that a tick's symbol is `codes[indices[row]]`, which is -1 if it has none."""
@@ -189,8 +189,7 @@ class CellStore:
             bars.count = render(*tables, self._marks, carried_ns, *lists, versions, scratch, *output)
             if bars.count <= capacity:
                 if self.metrics and bars.count:
-                    starts_ns, ends_ns = bars.columns[layout.START : layout.END + 1, : bars.count]
-                    bars.aggregates = self.metrics.read(order, bars.spans[: bars.count], most_cells, starts_ns, ends_ns)
+                    bars.aggregates = self.metrics.read(chosen, order, most_cells, bars)
                 return bars
             if bars.count > limit:
                 raise BarError(

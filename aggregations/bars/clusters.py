@@ -21,9 +21,7 @@ _LEAST_SYMBOLS, _LEAST_ROWS, _LEAST_CELLS, _MOST_TICKS_A_CELL = 256, 2**13, 2**1
 class Clusters:
     """Groups of symbols that are adjacent in sorted order."""
 
-    def __init__(self, symbols: SymbolTable, aggregates: int = 0) -> None:
-        """Each of the metrics' `aggregates` is one more read of every cell."""
-        self._most_ticks_a_cell = _MOST_TICKS_A_CELL * (1 + aggregates / 2)
+    def __init__(self, symbols: SymbolTable) -> None:
         self._symbols = symbols
         self._cells, self._is_sparse = 0, False
         self._groups = np.empty(0, np.uint8)
@@ -38,7 +36,7 @@ class Clusters:
     def note(self, rows: int, new_cells: int) -> None:
         """Of each fold. The next ticks are likely to be like the last."""
         self._cells += new_cells
-        self._is_sparse = rows <= self._most_ticks_a_cell * new_cells
+        self._is_sparse = rows <= _MOST_TICKS_A_CELL * new_cells
 
     def pays(self, rows: int) -> bool:
         is_large = rows >= _LEAST_ROWS and self._symbols.count >= _LEAST_SYMBOLS and self._cells >= _LEAST_CELLS

@@ -69,13 +69,17 @@ def chosen_spec(spec: BarSpec | None, timezone: str | None, settings: dict[str, 
 
 
 def _spec_of(settings: dict[str, Any]) -> BarSpec:
-    if isinstance(settings.get("sessions"), list):
-        settings["sessions"] = tuple(settings["sessions"])
     with suppress(TypeError):
-        return _cached_spec(**settings)
+        return _cached_spec(**{name: _hashable(value) for name, value in settings.items()})
     if unknown := settings.keys() - BarSpec.__dataclass_fields__.keys():
         raise BarError(f"{min(unknown)}: no such setting; the settings are {', '.join(BarSpec.__dataclass_fields__)}")
     return BarSpec(**settings)
+
+
+def _hashable(setting: Any) -> Any:
+    if isinstance(setting, dict):
+        return tuple(setting.items())
+    return tuple(setting) if isinstance(setting, list) else setting
 
 
 _cached_spec = lru_cache(maxsize=64, typed=True)(BarSpec)

@@ -4,19 +4,16 @@ Each thread takes a range of symbols and folds their ticks in row order, so no d
 and the threads' bars need only be put end to end.
 """
 
-import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from aggregations.bars.cells import NO_FILL, CellStore, Query, named_rows
+from aggregations.bars.crew import Crew
 from aggregations.bars.fill import FillLimits
 from aggregations.bars.keys import Coded
 from aggregations.bars.output import BarShape, bar_form
@@ -24,9 +21,6 @@ from aggregations.bars.spec import BarSpec
 from aggregations.bars.symbols import SymbolTable
 from aggregations.bars.ticks import TickReader, Ticks, in_pieces, tick_reader
 from aggregations.bars.timetable import session_zone, timetable
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 ROWS_A_THREAD = 2**16
 # Every thread looks at every tick's symbol, so more than this gain little.
@@ -54,27 +48,32 @@ def table_bars(
         for batch, own_keys in zip(batches, keys, strict=True):
             if not watch.is_cleared:
                 watch.see(*own_keys, reader.sizes(batch, {}))
-    pieces = _SharedPieces(reader, batches, keys, threads)
-
-    def fold(symbol_range: tuple[pa.Scalar | None, pa.Scalar | None]) -> tuple[CellStore, int]:
-        store = CellStore(spec, timetable(spec, session_zone(spec, reader.feed_zone)), ticks.num_rows)
-        store.plan_metrics(reader.metrics)
-        return store, _fold_symbols(store, pieces, *symbol_range)
-
-    stores, rows_kept = zip(*_each(fold, list(pairwise(bounds))), strict=True)
-    tally.update(pieces.left_out + Counter(no_symbol=ticks.num_rows - pieces.unmatched - sum(rows_kept)))
+    pieces, crew = _SharedPieces(reader, batches, keys, threads), Crew()
+    table = timetable(spec, session_zone(spec, reader.feed_zone))
+    shards = [_Shard(CellStore(spec, table, ticks.num_rows), low, high) for low, high in pairwise(bounds)]
     fill = FillLimits() if spec.fill == "previous" else None
-    for store in stores:
-        store.drain_counts(tally)
-        if fill:
-            fill.note(store.timetable, store.cells["key"])
     zoned, numbered = reader.feed_zone is not None, not spec.window
     shape = BarShape(bar_form(zoned=zoned, float_sizes=reader.float_sizes, numbered=numbered, live=False), reader)
+
+    def fold(shard: _Shard) -> CellStore:
+        shard.store.plan_metrics(reader.metrics, crew)
+        shard.fold(pieces)
+        return shard.store
 
     def read(store: CellStore) -> pa.Table:
         return shape.table(store.read(Query(), fill_limits=fill.by_session(store.timetable) if fill else NO_FILL))
 
-    tables = _each(read, stores)
+    if fill:  # it runs up to the latest tick of any symbol, so every thread must have folded first
+        stores = crew.each(fold, shards)
+        for store in stores:
+            fill.note(store.timetable, store.cells["key"])
+        tables = crew.each(read, stores)
+    else:
+        tables = crew.each(lambda shard: read(fold(shard)), shards)
+    unnamed = ticks.num_rows - pieces.unmatched - sum(shard.rows_kept for shard in shards)
+    tally.update(pieces.left_out + Counter(no_symbol=unnamed))
+    for shard in shards:
+        shard.store.drain_counts(tally)
     return tables[0] if len(tables) == 1 else pa.concat_tables(tables)
 
 
@@ -138,22 +137,6 @@ class _SharedPieces:
                 self._changed.notify_all()
 
 
-def _each(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    if len(items) == 1:
-        return [work(items[0])]
-    others = [_pool(os.getpid()).submit(work, item) for item in items[1:]]
-    try:
-        return [work(items[0]), *(other.result() for other in others)]
-    finally:
-        wait(others)
-
-
-@cache
-def _pool(_process_id: int) -> ThreadPoolExecutor:
-    """Lasting threads reuse their memory, where new ones must fault it in. A forked process needs its own."""
-    return ThreadPoolExecutor(4 * _MOST_THREADS, "bars")
-
-
 def _keys_in_parallel(reader: TickReader, batches: list[pa.RecordBatch], threads: int) -> list[Coded]:
     """Numbers the batches' symbols, so that each string is hashed once and not by every thread."""
 
@@ -164,7 +147,7 @@ def _keys_in_parallel(reader: TickReader, batches: list[pa.RecordBatch], threads
         names = symbols.names()
         return [keys if isinstance(keys, Coded) else Coded(names, keys) for keys in numbered]
 
-    return [keys for part in _each(read, range(threads)) for keys in part]
+    return [keys for part in Crew().each(read, range(threads)) for keys in part]
 
 
 def _symbol_quantiles(pieces: list[Coded], rows: int, parts: int) -> list[pa.Scalar]:
@@ -175,21 +158,28 @@ def _symbol_quantiles(pieces: list[Coded], rows: int, parts: int) -> list[pa.Sca
     return [sample[len(sample) * part // parts] for part in range(1, parts)]
 
 
-def _fold_symbols(store: CellStore, pieces: _SharedPieces, low: pa.Scalar | None, high: pa.Scalar | None) -> int:
-    """Folds the ticks whose symbol is at least `low` and below `high`. Returns how many that was."""
-    rows_kept, names, own_names = 0, None, None
-    for place, keys in enumerate(pieces.keys):
-        if names is None or not (keys.names is names or keys.names.equals(names)):
-            names = own_names = keys.names
-            # Another thread's symbols are made to look missing, which leaves their ticks out.
-            if low is not None:
-                own_names = pc.if_else(pc.less(names, low), "", own_names)
-            if high is not None:
-                own_names = pc.if_else(pc.less(names, high), own_names, "")
-        indices, codes = store.identify(own_names, keys.indices)
-        if len(rows := named_rows(indices, codes)):
-            ticks = pieces.get(place)
-            store.fold(ticks, indices, codes, rows := ticks.matching(rows))
-            rows_kept += len(rows)
-        pieces.let_go(place)
-    return rows_kept
+@dataclass
+class _Shard:
+    """The ticks whose symbol is at least `low` and below `high`."""
+
+    store: CellStore
+    low: pa.Scalar | None
+    high: pa.Scalar | None
+    rows_kept: int = 0
+
+    def fold(self, pieces: _SharedPieces) -> None:
+        names = own_names = None
+        for place, keys in enumerate(pieces.keys):
+            if names is None or not (keys.names is names or keys.names.equals(names)):
+                names, own_names = keys.names, self._own(keys.names)
+            indices, codes = self.store.identify(own_names, keys.indices)
+            if len(rows := named_rows(indices, codes)):
+                ticks = pieces.get(place)
+                self.store.fold(ticks, indices, codes, rows := ticks.matching(rows))
+                self.rows_kept += len(rows)
+            pieces.let_go(place)
+
+    def _own(self, names: pa.StringArray) -> pa.StringArray:
+        """Another thread's symbols are made to look missing, which leaves their ticks out."""
+        own = names if self.low is None else pc.if_else(pc.less(names, self.low), "", names)
+        return own if self.high is None else pc.if_else(pc.less(names, self.high), own, "")

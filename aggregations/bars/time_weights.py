@@ -65,7 +65,7 @@ class TimeWeights(Accumulator):
         return np.where(self.states[:, kernels.HAS_CARRY], self.states[:, kernels.CARRY_NS], EARLIEST)
 
     def read(self, bars: Bars) -> pa.Array:
-        words, before = self._gathered(bars, kernels.UNTIL_NS + 1), bars.spans[:, CELL_BEFORE]
+        words, before = self._gathered(bars).T, bars.spans[:, CELL_BEFORE]
         floats, is_set, cells_before = words.view(np.float64), words[kernels.IS_SET] != 0, bars.order[before]
         has_carry = (before >= 0) & (self.states[cells_before, kernels.HAS_CARRY] != 0)
         carry = np.where(has_carry, self.states[cells_before, kernels.CARRY].view(np.float64), 0.0)

@@ -39,8 +39,7 @@ WORDS = {WHOLE_SUM: 1, FLOAT_SUM: 1, MEAN: 2, SPREAD: 3, PICK: 2, PICK_BY: 3, TI
 BOUNDS = np.dtype([(name, "i8") for name in ("open_ns", "close_ns", "day")], align=True)
 LOGGED = np.dtype([("time_ns", "i8"), ("value", "i8"), ("cell", "i4")], align=False)
 PASSED_OVER, NO_LATE_TICKS = -2, -1
-_BARS_AHEAD = 48
-_BLOCK_BARS = 256  # whose states stay in cache from one word to the next
+_CELLS_AHEAD = 24
 _PLACED = reads("i4"), reads("i4")
 
 
@@ -256,37 +255,42 @@ def _merge(kind: int, early: Ints, late: Ints, both: Ints) -> None:
         both[AREA], both[FROM_NS] = _bits(area), from_ns
 
 
-@kernel(reads("i8", 2), reads("i4"), writes("i8", 2))
-def gather_single(states: Ints, cells: Codes, bars: Ints) -> None:
-    """Like `gather`, where each bar is one of `cells`."""
-    words, width, last = states[0], states.shape[1], len(cells) - 1  # the first row reaches them all, for prefetching
-    for first in range(0, len(cells), _BLOCK_BARS):
-        block = cells[first : first + _BLOCK_BARS]
-        for bar in range(len(block)):
-            prefetch(words, cells[min(first + bar + _BARS_AHEAD, last)] * width)
-            bars[0, np.uint64(first + bar)] = states[np.uint32(block[bar]), 0]
-        for word in range(1, len(bars)):
-            column = bars[word, first:]
-            for bar in range(len(block)):
-                column[bar] = states[np.uint32(block[bar]), word]
+@kernel(reads("i4"), reads("i4"), reads("i4", 2), writes("i4"), writes("i4", 2))
+def pair_cells_with_bars(chosen: Codes, order: Codes, spans: Codes, bar_of_cell: Codes, pairs: Codes) -> bool:
+    """If each bar has one cell to itself, lists those cells as in `chosen`, and under each its bar.
+
+    `pairs` has room for one more than there are bars.
+    """
+    for cell in chosen:
+        bar_of_cell[np.uint32(cell)] = -1
+    for bar in range(len(spans)):
+        low = spans[bar, LOW_CELL]
+        if spans[bar, HIGH_CELL] - low != 1 or bar_of_cell[np.uint32(order[np.uint32(low)])] >= 0:
+            return False
+        bar_of_cell[np.uint32(order[np.uint32(low)])] = bar
+    count = 0
+    for cell in chosen:
+        bar = bar_of_cell[np.uint32(cell)]
+        pairs[0, np.uint32(count)], pairs[1, np.uint32(count)] = cell, bar
+        count += bar >= 0
+    return True
 
 
 @kernel(int64, reads("i8", 2), reads("i4"), reads("i4", 2), writes("i8", 2), writes("i8", 2))
 def gather(kind: int, states: Ints, order: Codes, spans: Codes, scratch: Ints, bars: Ints) -> None:
-    """Writes each bar's state: its first words, one a row of `bars`. `render` found its cells.
+    """Writes each bar's state as a row of `bars`. `render` found its cells.
 
-    `scratch` starts as zeros, and has four rows more than one symbol has cells.
+    `scratch` starts as zeros, and has three rows more than one symbol has cells.
     """
-    nothing, prefix, merged, suffixes = scratch[0], scratch[1], scratch[2], scratch[3:]
+    nothing, prefix, suffixes = scratch[0], scratch[1], scratch[2:]
     pivot = summed = -1  # `prefix` is of order[pivot:summed], and `suffixes[n]` of the n cells before the pivot
     for bar in range(len(spans)):
         low, middle, high = spans[bar, LOW_CELL], spans[bar, MIDDLE_CELL], spans[bar, HIGH_CELL]
         if high - low == 1:
-            cell = np.uint32(order[np.uint32(low)])
-            for word in range(len(bars)):
-                bars[word, np.uint64(bar)] = states[cell, word]
+            prefetch(states[0], order[min(low + _CELLS_AHEAD, len(order) - 1)] * states.shape[1])
+            _copy(states[np.uint32(order[np.uint32(low)])], bars[bar])
             continue
-        _copy(nothing, merged)
+        _copy(nothing, bars[bar])
         if high > low:
             if middle != pivot:
                 pivot = summed = middle
@@ -296,6 +300,38 @@ def gather(kind: int, states: Ints, order: Codes, spans: Codes, scratch: Ints, b
             while summed < high:
                 _merge(kind, prefix, states[order[summed]], prefix)
                 summed += 1
-            _merge(kind, suffixes[max(middle - low, 0)], prefix, merged)
-        for word in range(len(bars)):
-            bars[word, bar] = merged[word]
+            _merge(kind, suffixes[max(middle - low, 0)], prefix, bars[bar])
+
+
+@helper
+def _result(kind: int, state: Ints) -> int:
+    if kind == MEAN:
+        return _bits(_float(state[TOTAL]) / _float(state[WEIGHT]))
+    if kind == SPREAD:
+        return _bits(np.sqrt(_float(state[SQUARES]) / max(_float(state[COUNT]) - 1, 0.0)))
+    return int(state[VALUE if kind == PICK else TOTAL])
+
+
+@helper
+def _finish(kind: int, states: Ints, rows: Codes, bars: Codes, results: Ints, is_set: NDArray[np.bool_]) -> None:
+    for at in range(len(rows)):
+        state, bar = states[np.uint32(rows[at])], np.uint32(bars[at])
+        results[bar] = _result(kind, state)
+        if kind == PICK and not state[RANK]:
+            is_set[bar] = False
+
+
+@kernel(int64, reads("i8", 2), reads("i4"), reads("i4"), writes("i8"), writes("?"))
+def finish(kind: int, states: Ints, rows: Codes, bars: Codes, results: Ints, is_set: NDArray[np.bool_]) -> None:
+    """Writes the result of each of these rows of `states` to its bar. A mean or deviation of too few is not finite.
+
+    `is_set` is for picks only, and starts as true. Each call below is compiled for its constant.
+    """
+    if kind == MEAN:
+        _finish(MEAN, states, rows, bars, results, is_set)
+    elif kind == SPREAD:
+        _finish(SPREAD, states, rows, bars, results, is_set)
+    elif kind in (PICK, PICK_BY):
+        _finish(PICK, states, rows, bars, results, is_set)
+    else:
+        _finish(WHOLE_SUM, states, rows, bars, results, is_set)
