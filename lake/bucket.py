@@ -11,20 +11,25 @@ import obstore
 import pyarrow as pa
 from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError, PreconditionError
 
+from lake.errors import summarize
+
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 RECENT_BYTES = 64 << 20
+_OS_ERRORS: dict[type[Exception], type[OSError]] = {
+    AlreadyExistsError: FileExistsError,
+    PreconditionError: FileExistsError,
+    PermissionDeniedError: PermissionError,
+    FileNotFoundError: FileNotFoundError,
+}
 
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """Leaves out the library's dump of the request, which follows its message."""
     try:
         yield
     except (BaseError, OSError) as error:
-        kinds = {AlreadyExistsError: FileExistsError, PreconditionError: FileExistsError}
-        kind = (kinds | {PermissionDeniedError: PermissionError, FileNotFoundError: FileNotFoundError}).get(type(error))
-        raise (kind or OSError)(str(error).partition("\n\nDebug source")[0]) from None
+        raise _OS_ERRORS.get(type(error), OSError)(summarize(error)) from None
 
 
 class Bucket:

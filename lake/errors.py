@@ -2,6 +2,8 @@
 
 import re
 
+_MARKUP = re.compile(r"<(?:[?!]|[\w:]+>|[\w:]+ [\w:]+=)")
+
 
 class LakeError(Exception):
     """The user must act. The message is one line: what, where, and what to do next."""
@@ -29,8 +31,8 @@ def is_transient(error: BaseException) -> bool:
 
 
 def summarize(error: BaseException) -> str:
-    """A transient error on one line, fit for a log. Of S3's answer only the code stays: the rest can echo a token."""
-    text, _, answer = str(error).partition("<Error>")
-    text = re.sub(r"\x1b\[[0-9;]*m|<\?xml.*?\?>", "", text).replace("↳", ":")
-    code = re.search(r"<Code>(\w+)</Code>", answer)
+    """An error on one line. Of a server's answer in XML or HTML only the code stays: the rest can echo a token."""
+    text = _MARKUP.split(str(error), maxsplit=1)[0].partition("\n\nDebug source")[0]  # obstore dumps the request
+    text = re.sub(r"\x1b\[[0-9;]*m", "", text).replace("↳", ":")  # delta-rs draws a tree of causes, in colour
+    code = re.search(r"<Code>(\w+)</Code>", str(error))
     return " ".join([*text.split(), *(code.groups() if code else ())]).replace(" :", ":") or type(error).__name__

@@ -62,9 +62,8 @@ class LakeSink(Sink):
         except Exception as error:
             if not is_transient(error):
                 raise
-            cause = summarize(error).partition("<")[0][:300]  # any reply in markup can quote the session token
             advice = "check lake.uri, lake.storage_options and the network"
-            raise Unavailable(f"cannot reach {self.lake.uri}: {cause}; {advice}") from None
+            raise Unavailable(f"cannot reach {self.lake.uri}: {summarize(error)[:300]}; {advice}") from None
         return self.lake.uri
 
     def deliver(self, entries: Sequence[Entry], give_up: StopSignal) -> list[Reject]:

@@ -13,7 +13,7 @@ import pytest
 from deltalake import DeltaTable
 
 from lake import Gap, Lake, LakeError, RivalWriter, bucket, scan
-from lake.errors import is_transient, summarize
+from lake.errors import is_transient
 from lake.files import DatedFiles
 from lake.store import Store
 from tests.support import azure
@@ -173,9 +173,9 @@ def test_probes_name_a_wrong_bucket_or_key_and_a_role_that_cannot_write(place):
 
 def test_an_error_is_summarized_on_one_line_without_its_body(place):
     place.proxy.inject("throttle", "s3")
-    with pytest.raises(OSError, match="<Code>") as caught:
+    with pytest.raises(OSError, match="SlowDown") as caught:
         place.lake().probe()
-    assert re.fullmatch(r"[^<\n\x1b]+ 503 [^<\n\x1b]+ SlowDown", summarize(caught.value))
+    assert re.fullmatch(r"[^<\n\x1b]+ 503 [^<\n\x1b]+ SlowDown", str(caught.value))
 
 
 def test_a_dated_file_in_a_bucket_appears_only_when_whole(place):
