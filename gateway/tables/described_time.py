@@ -10,6 +10,7 @@ from gateway.common.time_format import NO_COLUMN, read_times
 from gateway.config import TableSettings
 from gateway.errors import ConfigError
 from gateway.tables.raw_batches import TIME_OF_DAY
+from lake.columns import DATE
 
 
 def with_described_time(
@@ -25,7 +26,8 @@ def with_described_time(
         return batch, unfit
     if settings.time_format and not (pa.types.is_temporal(times.type) or pa.types.is_nested(times.type)):
         times, unfit[f"{time} does not fit the time format"] = read_times(times, settings.time_format)
-    if pa.types.is_duration(times.type) and settings.date_column not in (None, NO_COLUMN, "date"):
+    is_partition_column = settings.date_column == DATE and DATE not in batch.schema.names  # an HDB's rows lack it
+    if pa.types.is_duration(times.type) and settings.date_column not in (None, NO_COLUMN) and not is_partition_column:
         if (name := find_column("time", batch.schema.names, settings.date_column)) is None:
             raise ConfigError(
                 f"there is no column {settings.date_column!r}; set --date-column, or date_column, "

@@ -142,3 +142,18 @@ def test_keep_is_whole_days_and_names_and_zones_are_checked():
     for settings in [*wrong, {"rename": {"a": "date"}}, {"rename": {"a": "x", "b": "X"}}]:
         with pytest.raises(ValueError, match=next(iter(settings))):
             TableSettings(**settings)
+
+
+@pytest.mark.parametrize("name", ["day", "date"])
+def test_the_date_column_dates_times_of_day_whatever_its_name(name):
+    times = pa.array([23 * HOUR_NS, 23 * HOUR_NS], pa.duration("ns"))
+    raw = pa.record_batch({"time": times, name: [dt.date(2024, 11, 2), None]})
+    ticks = stamper(date_column=name).stamp(raw, DATE, 0)
+    assert [f"{time:%d %H}" for time in ticks["time"].to_pylist()] == ["02 23", "03 23"]
+
+
+def test_only_a_partitions_own_date_column_may_be_absent_from_its_rows():
+    raw = pa.record_batch({"time": pa.array([0], pa.duration("ns"))})
+    assert stamper(date_column="date").stamp(raw, DATE, 0)["time"][0].as_py().date() == DATE
+    with pytest.raises(ConfigError, match="no column 'day'"):
+        stamper(date_column="day").stamp(raw, DATE, 0)
