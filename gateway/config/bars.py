@@ -1,16 +1,13 @@
 """The `[bars.NAME]` sections, and `--bars`."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from pydantic import (
-    model_validator,
-)
+from pydantic import model_validator
 
 from aggregations.bars.spec import BarSpec
 from gateway.common.table_names import DEFAULT_TABLE, default_table
-from gateway.config.section import Section, TableName, unknown_setting
+from gateway.config.section import Section, TableName, with_spec
 from gateway.errors import UsageError
 
 
@@ -37,19 +34,15 @@ class BarSettings(Section):
     """`table` is the source of the ticks; None means `trade`, or the only table."""
 
     table: TableName | None = None
-    spec: Any  # a BarSpec, which checks itself
+    spec: Any  # a BarSpec
 
     @model_validator(mode="before")
     @classmethod
     def _gather_spec(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping) or isinstance(given.get("spec"), BarSpec):
-            return given
-        settings = {key: value for key, value in given.items() if key != "table"}
-        valid = [field.name for field in dataclasses.fields(BarSpec) if field.init]
-        for key in settings.keys() - valid:
-            raise ValueError(unknown_setting(key, ["table", *valid]))
-        (spec := BarSpec(**settings)).refuse_periods()
-        return {"table": given.get("table"), "spec": spec}
+        gathered = with_spec(given, ("table",), BarSpec)
+        if gathered is not given:
+            gathered["spec"].refuse_periods()
+        return gathered
 
     def source(self, tables: Sequence[str]) -> str:
         """Which of `tables` these bars are made from."""

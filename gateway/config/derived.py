@@ -1,7 +1,5 @@
 """The derived tables' sections: `[bars.NAME]`, `[joins.NAME]`, and the `[corrections.NAME]` that both are made with."""
 
-import dataclasses
-from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Self
 
@@ -10,18 +8,7 @@ from pydantic import Field, model_validator
 from aggregations.corrections.spec import CorrectionSpec
 from aggregations.joins.spec import JoinSpec
 from gateway.config.bars import BarSettings
-from gateway.config.section import Section, TableName, unknown_setting
-
-
-def _with_spec(given: Any, tables: tuple[str, ...], spec_type: type[JoinSpec | CorrectionSpec]) -> Any:
-    """A section's settings, with all but those that name `tables` gathered into a spec, which checks itself."""
-    if not isinstance(given, Mapping) or isinstance(given.get("spec"), spec_type):
-        return given
-    settings = {key: value for key, value in given.items() if key not in tables}
-    valid = [field.name for field in dataclasses.fields(spec_type)]
-    if unknown := settings.keys() - valid:
-        raise ValueError(unknown_setting(min(unknown), [*tables, *valid]))
-    return {**{key: given[key] for key in tables if key in given}, "spec": spec_type(**settings)}
+from gateway.config.section import Section, TableName, with_spec
 
 
 class JoinSettings(Section):
@@ -32,7 +19,7 @@ class JoinSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _gather_spec(cls, given: Any) -> Any:
-        return _with_spec(given, ("left", "right"), JoinSpec)
+        return with_spec(given, ("left", "right"), JoinSpec)
 
 
 class CorrectionSettings(Section):
@@ -43,7 +30,7 @@ class CorrectionSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _gather_spec(cls, given: Any) -> Any:
-        return _with_spec(given, ("table",), CorrectionSpec)
+        return with_spec(given, ("table",), CorrectionSpec)
 
 
 class DerivedSections(Section):

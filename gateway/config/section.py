@@ -1,16 +1,12 @@
 """What every section of the settings is made of."""
 
+import dataclasses
 import difflib
 import re
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from aggregations.durations import parse_duration_ns
 
@@ -57,10 +53,17 @@ class Section(BaseModel):
 
 
 def unknown_setting(key: str, valid: Sequence[str]) -> str:
-    hint = _nearest(key.rpartition(".")[2], valid) or f"; the valid ones are {', '.join(valid)}"
-    return f"unknown setting {key}{hint}"
+    close = difflib.get_close_matches(key.rpartition(".")[2], valid, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"the valid ones are {', '.join(valid)}"
+    return f"unknown setting {key}; {hint}"
 
 
-def _nearest(word: str, valid: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, valid, n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+def with_spec(given: Any, tables: tuple[str, ...], spec_type: type[Any]) -> Any:
+    """A section's settings, with all but those that name `tables` gathered into a spec, which checks itself."""
+    if not isinstance(given, Mapping) or isinstance(given.get("spec"), spec_type):
+        return given
+    settings = {key: value for key, value in given.items() if key not in tables}
+    valid = [field.name for field in dataclasses.fields(spec_type) if field.init]
+    if unknown := settings.keys() - valid:
+        raise ValueError(unknown_setting(min(unknown), [*tables, *valid]))
+    return {**{key: given[key] for key in tables if key in given}, "spec": spec_type(**settings)}

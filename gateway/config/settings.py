@@ -3,12 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import (
-    AfterValidator,
-    ByteSize,
-    Field,
-    SecretStr,
-)
+from pydantic import AfterValidator, ByteSize, Field, SecretStr
 
 from gateway.config.derived import DerivedSections
 from gateway.config.feed import FeedSettings

@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 from aggregations.arrays import from_values, stored_values
 from aggregations.arrow_flags import flags_of
 from aggregations.durations import DAY_NS, HOUR_NS
-from aggregations.zones import (
-    bounds_ns,
-)
+from aggregations.zones import bounds_ns
 from gateway.errors import ConfigError
 from gateway.tables.raw_batches import as_symbols
 
