@@ -8,6 +8,7 @@ from lake.errors import LakeError
 
 KEY_OPTIONS = ("access_key_id", "secret_access_key", "session_token")
 SESSION_OPTIONS = (*KEY_OPTIONS, "token", "profile", "region", "default_region")
+NO_CREDENTIALS = "no AWS credentials were found: set AWS_PROFILE or the keys, or run under a role"
 
 
 def aws_session(region: str | None = None, options: Mapping[str, str] | None = None) -> Any:
@@ -53,5 +54,5 @@ def current_keys(session: Any) -> dict[str, str | None]:
     except (BotoCoreError, ClientError) as error:
         raise ConnectionError(f"AWS credentials could not be fetched: {error}") from error
     if keys is None:  # also when the instance's metadata service did not answer, so it is worth trying again
-        raise PermissionError("no AWS credentials were found: set AWS_PROFILE or the keys, or run under a role")
+        raise PermissionError(NO_CREDENTIALS)
     return dict(zip(KEY_OPTIONS, (keys.access_key, keys.secret_key, keys.token), strict=True))

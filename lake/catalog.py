@@ -14,9 +14,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from lake.aws import NO_CREDENTIALS
 from lake.bucket_settings import BUCKET_SCHEMES
 from lake.definition import TICKS, TableDefinition
-from lake.delta_format import Change, checkpoint_path, entry_path
+from lake.delta_format import LOG, Change, checkpoint_path, entry_path
 from lake.errors import LakeError
 from lake.keyed import KeyedTable
 from lake.ledgers import REJECT_COLUMNS, GapLedger, Ledger
@@ -31,10 +32,9 @@ SomeTable = TypeVar("SomeTable", bound=Table)
 
 REJECTS = "_rejects"
 GAPS = "_gaps"
-RESERVED = (REJECTS, GAPS, "_delta_log")
-UNTOLD: dict[str, Any] = dict.fromkeys(
-    ("feed", "schema", "inputs", *ROLE_NAMES)
-)  # so that a reader overrides no writer's
+RESERVED = (REJECTS, GAPS, LOG)
+UNTOLD: dict[str, Any] = dict.fromkeys(("feed", "schema", "inputs", *ROLE_NAMES))
+"""What a reader leaves out of its definition, since it shares the table's object and must not override a writer's."""
 PARALLEL_TABLES = 16
 # Only the text tells these from an outage.
 REFUSALS = {
@@ -42,7 +42,7 @@ REFUSALS = {
     r"AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|Auth\w+(Failed|Failure|Mismatch)": (
         "access is denied: check the keys and their policy"
     ),
-    r"no AWS credentials": "no AWS credentials were found: set AWS_PROFILE or the keys, or run under a role",
+    r"no AWS credentials": NO_CREDENTIALS,
     r"NotImplemented|Operation not (supported|permitted)": "it lacks conditional writes or hard links: use another",
     r"redirect without LOCATION|PermanentRedirect": "the bucket is in another region: set AWS_REGION",
 }
@@ -73,7 +73,7 @@ class Lake:
         """A `patient` lake, as for an export, outlasts minutes of a bucket's errors, where a daemon's reports them."""
         self._store = replace(Store.at(uri, storage_options), is_patient=patient)
         self.uri, self.is_local = self._store.uri, self._store.is_local
-        if not self._store.is_local and self.uri.partition("://")[0] not in BUCKET_SCHEMES:
+        if not self.is_local and self.uri.partition("://")[0] not in BUCKET_SCHEMES:
             raise LakeError(f"a lake cannot be at {self.uri.partition('://')[0]}://: give a folder, s3:// or abfss://")
         self._rejects = Ledger(self._store.child(REJECTS), "rejects", REJECT_COLUMNS)
         self._gaps = GapLedger(self._store.child(GAPS))
@@ -100,8 +100,7 @@ class Lake:
 
     def table(self, name: str) -> TickTable | KeyedTable:
         """A stored table, as it is recorded."""
-        if (definition := self.definition(name)) is None:
-            raise LakeError(f"lake {self.uri} has no table {name!r}: it has {', '.join(self.table_names()) or 'none'}")
+        definition = self._existing(name)
         return self.keyed_table(replace(definition, **UNTOLD)) if definition.is_derived else self.ticks(name, None)
 
     def table_names(self) -> list[str]:
@@ -118,9 +117,8 @@ class Lake:
 
     def drop_table(self, name: str) -> None:
         """Deletes a table and its files, for good. Killed halfway, it leaves a whole or an empty table: repeat it."""
+        self._existing(name)
         log = self._log(name)
-        if self.definition(name) is None:
-            raise LakeError(f"lake {self.uri} has no table {name!r}: it has {', '.join(self.table_names()) or 'none'}")
         log.transact(lambda: log.commit(Change(remove=log.files(), marks=dict.fromkeys(log.snapshot.marks, 0))))
         log.transact(log.checkpoint)
         last = [entry_path(log.version), checkpoint_path(log.version)]
@@ -205,6 +203,11 @@ class Lake:
                 if re.search(pattern, str(error)):
                     raise LakeError(f"lake {self.uri}: {advice}") from error
             raise
+
+    def _existing(self, name: str) -> TableDefinition:
+        if (definition := self.definition(name)) is None:
+            raise LakeError(f"lake {self.uri} has no table {name!r}: it has {', '.join(self.table_names()) or 'none'}")
+        return definition
 
     def _table(self, make: type[SomeTable], definition: TableDefinition) -> SomeTable:
         """Definitions that contradict each other get an object each, so that only the wrong one is refused."""

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from lake.conversion import TEXT_TYPES, convert
 from lake.errors import LakeError, TypeClash
-from lake.nanoseconds import Rows, join_nanoseconds, leaf_type, split_nanoseconds, with_leaf_type
+from lake.nanoseconds import NANOSECONDS, Rows, join_nanoseconds, leaf_type, split_nanoseconds, with_leaf_type
 
 DATE = "date"
 SEQ = "_seq"
@@ -72,7 +72,7 @@ def require_same_types(known: pa.Schema, written: pa.Schema, where: str) -> None
 
 def _usual_form(leaf: pa.DataType) -> pa.DataType:
     if pa.types.is_timestamp(leaf):
-        return pa.timestamp("ns", "UTC")
+        return NANOSECONDS
     if pa.types.is_dictionary(leaf):
         return SYMBOL
     return pa.string() if leaf in TEXT_TYPES else leaf

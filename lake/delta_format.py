@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -142,7 +142,7 @@ def commit_info(operation: str, now_ms: int) -> Action:
 
 def change_actions(change: Change, now_ms: int) -> list[Action]:
     def describe(file: DataFile) -> Action:
-        where = {"path": quote(file.path, safe="/="), "partitionValues": {DATE: file.date.isoformat()}}
+        where = {"path": file.log_path, "partitionValues": {DATE: file.date.isoformat()}}
         return where | {"size": file.size_bytes, "dataChange": change.changes_data}
 
     removal = {"deletionTimestamp": now_ms, "extendedFileMetadata": True}

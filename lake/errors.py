@@ -1,4 +1,4 @@
-"""The failures that the user must mend, and how to tell those that trying again may."""
+"""The failures that the user must mend, and how to tell them from those that may pass."""
 
 import re
 

@@ -137,9 +137,6 @@ class KeyedTable(Table):
 
         self._transact(step)
 
-    def compact(self, date: dt.date) -> None:
-        self._compact(date, Stage.SEALED)
-
     def drop_date(self, date: dt.date) -> None:
         self._transact(lambda: self._gathered.pop(date, None))
         super().drop_date(date)

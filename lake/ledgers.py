@@ -19,7 +19,7 @@ from lake.filters import Between
 from lake.log import Log
 from lake.nanoseconds import NANOSECONDS
 from lake.parquet import DataFile, Stage, write_files
-from lake.records import LOST_END, Gap, Reject
+from lake.records import FORMAT_1_CAUSES, Gap, Reject
 from lake.scan import read_all
 from lake.store import Store
 from lake.table import Table
@@ -44,7 +44,6 @@ GAP_COLUMNS = {
     "next_seq": pa.int64(),
     "cause": pa.string(),
 }
-FORMAT_1_CAUSES = {"the log lost its end while tickgate was away": LOST_END}
 
 
 class Ledger(Table):

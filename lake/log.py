@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 CHECKPOINT_EVERY = 50  # so that opening a table takes fewer than 60 requests
 LASTING_CHECKPOINT_EVERY = 256  # of the checkpoints, these stay as long as their entries
 MAX_ATTEMPTS = 30
-TRUST_S = 60
+TRUST_S = 60  # for this long after reading a bucket's log, a commit does not ask for it again first
 PARALLEL_READS = 16
 
 logger = logging.getLogger(__name__)
@@ -102,10 +102,10 @@ class Log:
     def tombstones(self) -> pa.Table:
         """The older ones are read when they are needed: a week's are too many to keep in memory."""
         try:
-            older = [delta.checkpoint_tombstones(self.store.read(path)) for path in self.snapshot.checkpoint]
+            older = self._checkpoint_tombstones()
         except FileNotFoundError:  # another writer has made newer checkpoints, and deleted ours
             self._load()
-            older = [delta.checkpoint_tombstones(self.store.read(path)) for path in self.snapshot.checkpoint]
+            older = self._checkpoint_tombstones()
         newer = pa.table(
             [list(self.snapshot.tombstones), list(self.snapshot.tombstones.values())], schema=delta.TOMBSTONES
         )
@@ -170,6 +170,9 @@ class Log:
         self.store.write(path, content)
         self.snapshot.checkpoint, self.snapshot.tombstones = [path], {}
         self.store.write(delta.LAST_CHECKPOINT, json.dumps({"version": self.version, "size": actions}).encode())
+
+    def _checkpoint_tombstones(self) -> list[pa.Table]:
+        return [delta.checkpoint_tombstones(self.store.read(path)) for path in self.snapshot.checkpoint]
 
     def _thin_checkpoints(self) -> None:
         """Each holds the whole table, so keeping all would grow with the square of the commits.

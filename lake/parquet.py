@@ -1,4 +1,4 @@
-"""Writes a stream of rows as Parquet, with each column in the encoding that suits it."""
+"""A table's Parquet files: their names and statistics, and writing them with the encoding that suits each column."""
 
 import datetime as dt
 import inspect
@@ -84,9 +84,8 @@ class DataFile:
         spans = {name: (low, highs[name]) for name, low in lows.items() if None not in (low, highs.get(name))}
         # JSON has dates and times as text, which would not compare with a column's values.
         spans = {name: span for name, span in spans.items() if not re.match(r"\d{4}-\d\d-\d\d", str(span[0]))}
-        return {
-            name.removesuffix(SUFFIX): span for name, span in spans.items() if name.removesuffix(SUFFIX) in lows
-        } | spans
+        of_times = {time: span for name, span in spans.items() if (time := name.removesuffix(SUFFIX)) in lows}
+        return of_times | spans
 
     @cached_property
     def log_path(self) -> str:

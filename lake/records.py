@@ -3,8 +3,8 @@
 import datetime as dt
 from dataclasses import dataclass
 
-LOST_END = "lost_end"
-"""The cause of a gap where the tickerplant's log lost its last rows."""
+FORMAT_1_CAUSES = {"the log lost its end while tickgate was away": "lost_end"}
+"""By reason, for the gaps of format 1, which recorded no cause."""
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,8 @@ class DateFiles:
         """For each change, false if the last column of its key is past every file's, as for most new rows."""
         counter = changes[self.key[-1]]
         highs = [span[1] for file in self.files if (span := file.span(self.key[-1]))]
-        if len(highs) < len(self.files) or not (
-            pa.types.is_integer(counter.type) or pa.types.is_timestamp(counter.type)
-        ):
+        is_numeric = pa.types.is_integer(counter.type) or pa.types.is_timestamp(counter.type)
+        if len(highs) < len(self.files) or not is_numeric:
             return np.full(len(changes), bool(self.files))
         if not highs:
             return np.zeros(len(changes), bool)

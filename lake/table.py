@@ -180,6 +180,10 @@ class Table:
         for batch in scan(self._store, files, needed, wanted, by_seq=by_seq, within=within):
             yield batch.select(names)
 
+    def compact(self, date: dt.date) -> None:
+        """Lays the date's files out as sealing does, without marking it whole."""
+        self._compact(date, Stage.SEALED)
+
     def upkeep(self) -> None:
         """Merges heaps of small files and, every few hours, deletes what has outlived its retention."""
         loose = defaultdict(list)

@@ -89,10 +89,6 @@ class TickTable(Table):
             date, Stage.SEALED, lambda: {} if self._is_sealed(date) else {date_mark(date, "sealed"): self._cursor(date)}
         )
 
-    def compact(self, date: dt.date) -> None:
-        """As sealing does, for a date that is still open."""
-        self._compact(date, Stage.SEALED)
-
     def date_writer(self) -> DateWriter:
         return self._transact(self._date_writer)
 
@@ -114,9 +110,8 @@ class TickTable(Table):
                 raise RivalWriter(f"another tickgate wrote {date} to {self.uri} meanwhile: try again once it is done")
             if written.schema is not None or self._log.schema is not None:
                 self._admit(written.schema)
-                marks = {date_mark(date): next_seq, date_mark(date, "sealed"): next_seq} | self._replaced_marks(
-                    date, old
-                )
+                marks = {date_mark(date): next_seq, date_mark(date, "sealed"): next_seq}
+                marks |= self._replaced_marks(date, old)
                 if written.rows > sum(file.rows for file in old):
                     marks[date_mark(date, "filled")] = next_seq
                 self._log.commit(Change(written.files, old, marks))

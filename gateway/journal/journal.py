@@ -1,4 +1,4 @@
-"""The state folder: rows not yet delivered, and the positions that they brought us to, changed in one transaction."""
+"""Rows not yet delivered, and the positions that they brought us to, changed in one transaction."""
 
 import datetime as dt
 import math

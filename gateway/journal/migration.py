@@ -13,8 +13,7 @@ from gateway.journal.entries import GAPS, REJECTS, Label
 from gateway.journal.position import GapCause
 from gateway.tables.definition import define_ticks
 from lake.definition import TableDefinition
-
-_LOST_END = "the log lost its end while tickgate was away"  # format 1 had only these words for it
+from lake.records import FORMAT_1_CAUSES
 
 
 def migrate_from_format_1(database: sqlite3.Connection) -> None:
@@ -46,7 +45,7 @@ def _position(fields: dict[str, Any]) -> dict[str, Any]:
     if fields["open_gap"] is None:
         return fields
     start_ns, found_ns, reason = fields["open_gap"]
-    cause = GapCause.LOST_END if reason == _LOST_END else GapCause.NO_LOG
+    cause = FORMAT_1_CAUSES.get(reason, GapCause.NO_LOG)
     return fields | {"open_gap": {"start_ns": start_ns, "found_ns": found_ns, "cause": cause, "reason": reason}}
 
 
