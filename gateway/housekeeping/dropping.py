@@ -55,14 +55,13 @@ class Drop:
 
     def carry_out(self, lake: Lake) -> None:
         for table in self.tables:
-            for day in () if table.is_whole else table.dates:
-                lake.table(table.name).drop_date(day.date)
+            records = [record for record in self._records if record.table == table.name]
+            # A table with records is emptied before they go, since rows that outlived their gaps would pass for whole.
+            if records or not table.is_whole:
+                for day in table.dates:
+                    lake.table(table.name).drop_date(day.date)
             if table.is_whole:
-                # Emptied first, since rows that outlived their gaps would pass for whole.
-                if records := [record for record in self._records if record.table == table.name]:
-                    for day in table.dates:
-                        lake.table(table.name).drop_date(day.date)
-                    lake.forget(records)
+                lake.forget(records)
                 lake.drop_table(table.name)
         lake.forget(self._records)
 

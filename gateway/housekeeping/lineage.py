@@ -15,7 +15,7 @@ def stored_name(settings: Settings, table: str) -> str:
 
 
 def inputs_of(derived: TableDefinition, stored: Sequence[TableDefinition], settings: Settings) -> tuple[str, ...]:
-    """The tick tables that a stored table is made from, the main one last. None, if nothing says.
+    """The tick tables that a stored table is made from, the main one last. Empty if nothing says.
 
     A table of format 1 does not record them. Then the settings say, or else a name such as `--bars` gives.
     """

@@ -51,25 +51,16 @@ class BackPressure:
             for label in labels:
                 if not label.is_ledger:
                     groups[label.date, label.table].append(label)
-            gaps = []
-            for (date, table), group in groups.items():
-                times_ns = [end for label in group for end in label.span_ns or ()] or [self._days.span_ns(date)[0]]
-                firsts, nexts = [label.first_seq or 0 for label in group], [label.next_seq or 0 for label in group]
-                first_seq, next_seq = (min(firsts), max(nexts)) if group[0].is_ticks else (None, None)
-                gaps.append(
-                    Gap(
-                        date,
-                        table,
-                        sink,
-                        min(times_ns),
-                        max(times_ns) + 1,
-                        reason,
-                        first_seq,
-                        next_seq,
-                        GapCause.SKIPPED,
-                    )
-                )
+            gaps = [self._gap(sink, group, reason) for group in groups.values()]
             if labels:
                 self._outbox.write([], {}, gaps)
                 self._journal.acknowledge(sink, last_ids)
                 log.warning("%s; the spans are in _gaps", reason)
+
+    def _gap(self, sink: str, labels: list[Label], reason: str) -> Gap:
+        """For skipped entries of one table and date."""
+        date, table = labels[0].date, labels[0].table
+        times_ns = [end for label in labels for end in label.span_ns or ()] or [self._days.span_ns(date)[0]]
+        firsts, nexts = [label.first_seq or 0 for label in labels], [label.next_seq or 0 for label in labels]
+        first_seq, next_seq = (min(firsts), max(nexts)) if labels[0].is_ticks else (None, None)
+        return Gap(date, table, sink, min(times_ns), max(times_ns) + 1, reason, first_seq, next_seq, GapCause.SKIPPED)

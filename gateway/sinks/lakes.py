@@ -40,7 +40,7 @@ class WorkingCopy(LakeSink):
 
     def forget_dates(self, before: dt.date) -> None:
         for definition in self.lake.definitions():
-            table = (self.lake.keyed_table if definition.is_derived else self.lake.tick_table)(definition)
+            table = self.lake.table(definition.name)
             for date in (date for date in table.dates() if date < before):
                 table.drop_date(date)
                 shutil.rmtree(Path(table.uri, f"date={date}"), ignore_errors=True)  # nobody will want it restored

@@ -1,4 +1,4 @@
-"""What the stream sinks share: reporting trouble, putting a table on hold, and making calls side by side."""
+"""What the stream sinks share: reporting trouble, putting a table on hold, calls side by side, and rows' keys."""
 
 import itertools
 import logging

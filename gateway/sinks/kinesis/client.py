@@ -26,6 +26,7 @@ THROTTLE_CODES = {
     "ProvisionedThroughputExceededException",
     "ThrottlingException",
 }
+THROTTLE_ADVICE = "if this lasts, add shards or use the jsonl.gz format"
 _CREDENTIAL_CODES = {
     "ExpiredTokenException",
     "IncompleteSignatureException",
@@ -147,7 +148,7 @@ def _refusal(where: str, operation: str, error: dict[str, str]) -> TickgateError
     if code in _CREDENTIAL_CODES:  # their messages can quote the session token
         return ConfigError(f"{where}: AWS refused the credentials ({code}); renew them, and check this host's clock")
     if code in THROTTLE_CODES:
-        return Throttled(f"{where} is throttled ({code}); if this lasts, add shards or use the jsonl.gz format")
+        return Throttled(f"{where} is throttled ({code}); {THROTTLE_ADVICE}")
     return Unavailable(f"{where}: {operation} failed with {code}: {_first_line(error.get('Message', ''))}")
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gateway.common.backoff import Backoff
 from gateway.errors import ConfigError, TickgateError
-from gateway.sinks.kinesis.client import MAX_CONNECTIONS, THROTTLE_CODES, KinesisClient
+from gateway.sinks.kinesis.client import MAX_CONNECTIONS, THROTTLE_ADVICE, THROTTLE_CODES, KinesisClient
 from gateway.sinks.kinesis.records import Records
 from gateway.sinks.stream import StreamSink, Task
 
@@ -74,7 +74,7 @@ class Putter:
         codes = self._client.put(self._stream, data, addresses)
         if failures := [code for code in codes if code is not None]:
             throttles = sum(code in THROTTLE_CODES for code in failures)
-            advice = "; if this lasts, add shards or use the jsonl.gz format" if throttles else ""
+            advice = f"; {THROTTLE_ADVICE}" if throttles else ""
             message = f"Kinesis stream {self._stream} refused records: {', '.join(sorted(set(failures)))}{advice}"
             self._sink.note_trouble(message, errors=int(throttles < len(failures)), throttles=throttles)
         return np.array([code is None for code in codes])

@@ -5,8 +5,9 @@ import pyarrow as pa
 import pytest
 
 from gateway.config import LakeSettings
-from gateway.sinks.lakes import users_lake
+from gateway.sinks.lakes import WorkingCopy, users_lake
 from tests.support.entries import NEVER, entry_of
+from tests.support.lake_rows import DAY, ticks
 
 
 @pytest.fixture
@@ -44,3 +45,12 @@ def test_derived_rows_that_do_not_fit_are_rejected_rather_than_stop_the_ticks(si
     sink.deliver([bar(1)], NEVER)
     (reject,) = sink.deliver([bar(0.5)], NEVER)
     assert (reject.table, reject.rows) == ("bars", 1) and "volume" in reject.reason
+
+
+def test_the_working_copy_forgets_old_dates_of_ticks_and_of_derived_rows(tmp_path):
+    copy = WorkingCopy(tmp_path)
+    copy.deliver([bar(1)], NEVER)
+    copy.lake.ticks("trade", "UTC").append(DAY, [ticks(0, 3)], 3, 1)
+    for before, kept in (DAY, [f"date={DAY}"]), (dt.date.max, []):
+        copy.forget_dates(before)
+        assert [folder.name for folder in tmp_path.glob("*/date=*")] == kept
