@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Counts, dates and sizes as people read them."""
 
 import datetime as dt
 from collections.abc import Collection

@@ -25,7 +25,7 @@ class Columns:
         is_zoneless = (
             not field.type.tz if pa.types.is_timestamp(field.type) else field.name == found["time"] for field in raw
         )
-        types = {field.name: type_name(field.type) for field in raw}
+        types = {field.name: _type_name(field.type) for field in raw}
         return cls(types, {role: name for role, name in found.items() if name}, any(is_zoneless))
 
 
@@ -57,10 +57,10 @@ def take_source_inventory(source: Source, options: SourceOptions) -> SourceInven
     return SourceInventory(source.name, tables, list(dict.fromkeys(source.take_notes())))
 
 
-def type_name(kind: pa.DataType) -> str:
-    """Arrow's, but for those that only a programmer could love."""
+def _type_name(kind: pa.DataType) -> str:
+    """Arrow's name for a type, or q's where that is plainer."""
     if pa.types.is_list(kind):
-        return f"list of {type_name(kind.value_type)}"
+        return f"list of {_type_name(kind.value_type)}"
     if pa.types.is_timestamp(kind):
         return f"timestamp {kind.tz}" if kind.tz else "timestamp"
     if is_text(kind):

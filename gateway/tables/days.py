@@ -26,8 +26,7 @@ from aggregations.zones import (
     to_instants,
     utc_ns,
 )
-from gateway.tables.falls import SETTING, Falls, shown_time
-from gateway.tables.falls import DayError as DayError
+from gateway.tables.falls import SETTING, DayError, Falls, shown_time
 from gateway.tables.raw_batches import TIME_OF_DAY, as_symbols
 
 _A_DAY_AHEAD_NS = range(20 * HOUR_NS, 28 * HOUR_NS)

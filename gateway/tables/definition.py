@@ -7,6 +7,7 @@ from aggregations.derivation import Output
 from gateway.config import TableSettings
 from gateway.tables.stamp import Stamper
 from lake.columns import DATE, SEQ
+from lake.conversion import is_number
 from lake.definition import TableDefinition
 
 TIMESPAN = {b"tickgate.type": b"timespan"}
@@ -17,7 +18,7 @@ def define_ticks(
 ) -> TableDefinition:
     """`schema` is of stamped rows. A role that no column fits stays None."""
     times = [field.name for field in schema if pa.types.is_timestamp(field.type)]
-    numbers = [field.name for field in schema if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)]
+    numbers = [field.name for field in schema if is_number(field.type)]
     labels = [field.name for field in schema if not pa.types.is_nested(field.type)]
     return TableDefinition(
         name,

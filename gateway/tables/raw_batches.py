@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
+from lake.columns import SYMBOL
 from lake.conversion import convert
 
 TIME_OF_DAY = b"time of day"
@@ -37,7 +38,7 @@ def as_symbols(column: pa.Array) -> pa.Array:
     """A dictionary of text with no nulls. Whatever is neither text nor a whole number counts as the empty symbol."""
     if pa.types.is_integer(column.type):
         column = column.cast(pa.string())
-    symbols, _ = convert(column, pa.dictionary(pa.int32(), pa.string()))
+    symbols, _ = convert(column, SYMBOL)
     return symbols.dictionary_decode().fill_null("").dictionary_encode() if symbols.null_count else symbols
 
 

@@ -24,6 +24,7 @@ from gateway.tables.raw_batches import TIME_OF_DAY, RawBatch, Unreadable, as_sym
 from lake import Reject
 from lake.columns import DATE, SEQ
 from lake.conversion import convert, is_text, is_untyped, with_items
+from lake.nanoseconds import SUFFIX
 
 WITHHELD = "(withheld: it may hold a column that is left out)"
 _OUR_NAMES = {DATE, SEQ, "_table"}
@@ -130,9 +131,8 @@ class Stamper:
         for (index, name), column in zip(names.items(), given, strict=True):
             columns[name], lost = convert(column, self._type_of(name, column.type))
             if lost is not None:
-                unfit[
-                    f"{name} is {_shown(raw_batch.column(index).type)}, which {_shown(self._types[name])} cannot hold"
-                ] = lost
+                seen, held = _shown(raw_batch.column(index).type), _shown(self._types[name])
+                unfit[f"{name} is {seen}, which {held} cannot hold"] = lost
 
         schema = self.schema
         columns |= {DATE: date_column(date, len(seqs)), SEQ: seqs}
@@ -184,14 +184,14 @@ class Stamper:
         fields = {index: field for index, field in enumerate(raw) if wanted is None or field.name in wanted}
         self._check_new_names([field.name for field in fields.values()])
         known = {name.lower(): name for name in self._types}
-        taken = _OUR_NAMES | {name.lower() + "_ns" for name, kind in self._types.items() if _holds_instants(kind)}
+        taken = _OUR_NAMES | {name.lower() + SUFFIX for name, kind in self._types.items() if _holds_instants(kind)}
         names = {}
         # Those that will be split go first, since they reserve a second name.
         for index in sorted(fields, key=lambda index: not _will_be_split(fields[index], time)):
             name, is_split = self._selection.renamed(fields[index].name) or "_", _will_be_split(fields[index], time)
-            while name.lower() in taken or (is_split and name.lower() + "_ns" in known):
+            while name.lower() in taken or (is_split and name.lower() + SUFFIX in known):
                 name += "_"
-            taken |= {name.lower(), name.lower() + "_ns"} if is_split else {name.lower()}
+            taken |= {name.lower(), name.lower() + SUFFIX} if is_split else {name.lower()}
             names[index] = known.get(name.lower(), name)
         self._plan = _Plan(raw, dict(sorted(names.items())), time, None if sym is None else raw.names.index(sym))
         return self._plan

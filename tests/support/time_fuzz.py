@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from gateway.config import TableSettings
 from gateway.sources import time_kernel
-from gateway.tables.days import DayError
+from gateway.tables.falls import DayError
 from gateway.tables.stamp import Stamper
 
 WHOLE = [

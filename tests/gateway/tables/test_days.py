@@ -9,7 +9,7 @@ import pytest
 
 from aggregations.zones import day_at, day_span_ns
 from gateway.config import TableSettings
-from gateway.tables.days import DayError
+from gateway.tables.falls import DayError
 from gateway.tables.stamp import Stamper
 
 ZONE = "America/New_York"
