@@ -87,6 +87,10 @@ class Follower:
     def unsettled_tables(self) -> set[str]:
         return {name for name, table in self._tables.items() if table.sent}
 
+    def add_table(self, name: str) -> None:
+        """One that the subscription did not name. The walk may be past its rows, so today's come from the socket."""
+        self._tables[name] = _Table(is_in_step=True, is_socket_only=True)
+
     def note_sent(self, name: str, raw_batches: list[RawBatch]) -> None:
         """For every row of the socket's, echoes too."""
         self._sent_at_s = time.monotonic()

@@ -62,9 +62,9 @@ class Intake:
     def take_update(self, update: Update) -> None:
         self.take(update.table, self.raw_batches_of(update))
 
-    def take_undeclared(self, update: Update) -> None:
-        """A table that the tickerplant did not have when we subscribed."""
-        table = update.table
+    def declare_from(self, update: Update) -> list[RawBatch]:
+        """Adds a table that the subscription did not name, if this update names its columns. Gives the rows to take."""
+        table, raw_batches = update.table, []
         for raw in self.raw_batches_of(update):
             if isinstance(raw, pa.RecordBatch) and table not in self.positions:
                 if is_table_name(table):
@@ -72,7 +72,8 @@ class Intake:
                     self.positions.add(table)
                 else:
                     raw = Unreadable("no table can have this name", "\n".join(rows_as_json(raw)))
-            self.take(table, [raw])
+            raw_batches.append(raw)
+        return raw_batches
 
     def raw_batches_of(self, update: Update) -> list[RawBatch]:
         return update.raw_batches(self.tables.raw.get(update.table, pa.schema([])), self.tables.tally(update.table))

@@ -21,6 +21,7 @@ from gateway.kdb import queries, values
 from gateway.kdb.decode import Call, Update, frame_events, unknown_call
 from gateway.kdb.kernels import Bytes
 from gateway.tables.feed_days import ONE_DAY
+from gateway.tables.raw_batches import RawBatch
 
 _GAP_OPEN_S = 10.0  # how long a quiet table's gap waits for a tick to end it
 
@@ -101,16 +102,25 @@ class LiveMessages:
         elif not update.num_rows:
             intake.take_update(update)
         elif table in intake.positions:
-            raw_batches = intake.raw_batches_of(update)
-            if self._follower:
-                for raw in (raw for raw in raw_batches if isinstance(raw, pa.RecordBatch)):
-                    intake.tables.learn_columns(table, raw.schema)
-                self._follower.note_sent(table, raw_batches)
-            (self._follower.add_sent if self._follower else intake.take)(
-                table, self._echoes.new_rows(table, raw_batches)
-            )
+            self._take_rows(table, intake.raw_batches_of(update))
         elif not self._feed.tables:  # else it was sent to everyone, though we did not ask
-            intake.take_undeclared(update)
+            raw_batches = intake.declare_from(update)
+            if table not in intake.positions:
+                intake.take(table, raw_batches)  # as rejects
+                return
+            if self._follower:
+                self._follower.add_table(table)
+            self._take_rows(table, raw_batches)
+
+    def _take_rows(self, table: str, raw_batches: list[RawBatch]) -> None:
+        if not self._follower:
+            self.intake.take(table, self._echoes.new_rows(table, raw_batches))
+            return
+        for raw in raw_batches:
+            if isinstance(raw, pa.RecordBatch):
+                self.intake.tables.learn_columns(table, raw.schema)
+        self._follower.note_sent(table, raw_batches)
+        self._follower.add_sent(table, self._echoes.new_rows(table, raw_batches))
 
     def _take_call(self, call: Call, pinged_at_s: float) -> None:
         if call.kind == values.RESPONSE:

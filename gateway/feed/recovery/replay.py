@@ -31,6 +31,7 @@ class Replay:
         self._last_rows: Echoes | None = None  # gets the logs' last rows
         self._taken_rows: Echoes | None = None  # gets those that are taken
         self._shapes_asked_about: set[tuple[str, int]] = set()
+        self._passed_over: set[str] = set()  # tables that had no position as the walk met their rows
         self._behind_since_s: float | None = None
 
     def begin(self, subscription: Subscription, *, from_start: bool, echoes: Echoes | None) -> None:
@@ -54,6 +55,9 @@ class Replay:
     def take(self, logs: Sequence[LogPart], *, saw_the_end: bool, patience_s: float) -> None:
         """Raises LogIsBehind, for up to `patience_s`, while the log is a standby's that lags behind the rows held."""
         positions, walk = self._positions, self.walk
+        if not self._passed_over.isdisjoint(positions):
+            self._passed_over.clear()
+            walk.rewind()
         confirmed: set[str] = set()
         suspects = {t for t, p in positions.items() if p.standing is not Standing.IN_LOG and not p.is_left_to_export}
         while True:
@@ -92,6 +96,8 @@ class Replay:
         intake, table, position = self._intake, update.table, self._positions.get(update.table)
         if not update.num_rows:
             return self._take_unreadable(update)
+        if position is None:
+            self._passed_over.add(table)
         if position is None or position.log_rows is None or table in suspects:
             return None
         held_rows = position.log_rows - first_row

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from gateway.kdb import types
-from gateway.kdb.values import Symbol, Vector
+from gateway.kdb.values import Symbol, Table, Vector
 from gateway.simulator.synthetic import SCHEMAS
 from tests.support.gateway import assert_bars_match_ticks
 from tests.support.tickerplant import (
@@ -251,3 +251,26 @@ def test_a_certificate_may_bear_another_name(make_plant, make_gateway, tmp_path)
     assert "feed.tls_server_name" in gateway.failure()[1]
     gateway.settings["feed"] |= {"tls_server_name": "myname.com", "timeout": "10s"}
     gateway.start().wait_for_rows(10)
+
+
+@pytest.mark.parametrize("logged_before", [0, 3, 5])
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_a_table_that_the_subscription_did_not_name_is_stored_once(plant, make_gateway, is_chained, logged_before):
+    def fill(size):
+        row = [Vector(types.TIMESPAN, [size * 10**10]), Vector(types.SYMBOL, ["AAA"]), Vector(types.LONG, [size])]
+        return [Symbol("upd"), Symbol("fill"), Table(["time", "sym", "size"], row)]
+
+    followed, sizes = plant.chain() if is_chained else plant, upto(logged_before + 4)
+    for size in sizes[:logged_before]:
+        plant.log_raw(fill(size))
+    gateway = make_gateway(followed, feed={"log_dir": plant.log_dir}).start().wait_until_live()
+    for date, sent in (DATE, sizes[logged_before:-1]), (DATE + DAY, sizes[-1:]):
+        for size in sent:
+            stored = gateway.row_count("fill")
+            followed.send_raw(fill(size))
+            plant.log_raw(fill(size))
+            gateway.wait_for_rows(stored + 1, "fill")
+        plant.end_of_day()
+        gateway.wait_until_sealed(date, "fill")
+    assert sorted(gateway.sizes("fill")) == sizes
+    assert gateway.delta("_gaps") is None and gateway.delta("_rejects") is None
