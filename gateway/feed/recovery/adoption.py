@@ -40,12 +40,12 @@ def plan_adoption(
         last_sealed = [date for date, day in table.dates.items() if day.is_sealed][-1:]
         sealed += last_sealed
         for date, day in table.dates.items():
+            is_recent = date >= was_open if was_open else date in last_sealed
+            if day.is_sealed and not is_recent:
+                continue
             known = journal.get(POSITION, name, date)
-            if was_open:  # an earlier date can have gone on too, after an end of day that was called by mistake
-                may_be_ahead = date >= was_open or (known is not None and not day.is_sealed)
-            else:
-                may_be_ahead = date in last_sealed or not day.is_sealed
-            if not may_be_ahead:
+            # An earlier date of ours can have gone on too, after an end of day that was called by mistake.
+            if was_open and not is_recent and known is None:
                 continue
             ours, cursor = known or Position(), day.cursor or 0
             if date in table.exported:
