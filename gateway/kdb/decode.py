@@ -18,12 +18,11 @@ from gateway.kdb import kernels, types, values
 from gateway.kdb.columns import build_column
 from gateway.kdb.kernels import Bytes, Cells, Ints
 from gateway.kdb.limits import MAX_COLUMNS, MAX_MESSAGE_BYTES
-from gateway.kdb.values import HEADER_BYTES, Dictionary, MalformedError, Symbol, Table, Vector
+from gateway.kdb.values import HEADER_BYTES, LIST_HEADER_BYTES, Dictionary, MalformedError, Symbol, Table, Vector
 from gateway.tables.raw_batches import RawBatch, Unreadable, rows_as_json
 from lake.conversion import is_number
 
 _MOST_MESSAGES, _MOST_CELLS, _MOST_RUNS = 2**18, 2**21, 256  # in one scan
-_LIST_HEADER_BYTES = 6
 _EXPAND_BYTES = 2**24
 _MOST_EXPANSION = 129  # two compressed bytes give at most 257
 _UPDATE_FUNCTION = re.compile(r"upd|insert|upsert", re.IGNORECASE)
@@ -237,7 +236,7 @@ class _Run:
             if len(messages) > 1:
                 return [raw_batch for message in messages for raw_batch in message.raw_batches(schema, tally)]
             return [Unreadable(str(error), self._first_message_hex(), self.num_rows)]
-        if names := self._text(self.run[kernels.NAMES_AT], self.run[kernels.END] - _LIST_HEADER_BYTES).split("\0")[:-1]:
+        if names := self._text(self.run[kernels.NAMES_AT], self.run[kernels.END] - LIST_HEADER_BYTES).split("\0")[:-1]:
             return [pa.RecordBatch.from_arrays(arrays, names)]
         if schema is None:
             raise UsageError(
@@ -278,7 +277,7 @@ class _Run:
 
 @lru_cache(maxsize=256)
 def _function_of(head: bytes) -> str:
-    return values.to_text(values.decode(head, _LIST_HEADER_BYTES)[0])
+    return values.to_text(values.decode(head, LIST_HEADER_BYTES)[0])
 
 
 @lru_cache(maxsize=256)
@@ -324,7 +323,7 @@ def _slow_event(message: bytes, framed: bool) -> Event:
         return _Broken("", str(error), body.hex())
     match value:
         case [str() as function, Symbol() as table, data, *_] if kind != values.RESPONSE and _adds_rows(
-            function, False
+            function, is_timed=False
         ):
             plain = _unkeyed(data)
             if plain is not data:

@@ -235,9 +235,8 @@ def read_log(
     first_misfit = None
     with LogReader(path) as reader:
         for block in reader.blocks():
-            for raw_batch in (
-                p for update in block if update.table in (table, "") for p in update.raw_batches(schema, tally)
-            ):
+            updates = (update for update in block if update.table in (table, ""))  # "" is a message that names none
+            for raw_batch in (raw for update in updates for raw in update.raw_batches(schema, tally)):
                 if not isinstance(raw_batch, Unreadable):
                     rows += raw_batch.num_rows
                 elif raw_batch.num_rows:

@@ -45,7 +45,7 @@ class Pong:
 
     date: dt.date | None = None  # PyKX's chained tickerplant never changes its date
     logs: tuple[str, ...] = ()  # being written now, as paths on its machine; TorQ's segmented one has one a table
-    messages: int | None = None  # published from those logs. TorQ's count can run ahead just after a roll
+    messages: int | None = None  # published from those logs. Not relied on: TorQ's can run ahead just after a roll
 
 
 async def subscribe(ask: Ask, tables: Sequence[str]) -> Subscribed:

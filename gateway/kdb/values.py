@@ -15,7 +15,8 @@ from gateway.kdb import types
 from gateway.kdb.limits import MAX_NESTING
 
 ASYNC, SYNC, RESPONSE = 0, 1, 2
-HEADER_BYTES = 8
+HEADER_BYTES = 8  # of an IPC message
+LIST_HEADER_BYTES = 6  # a type, an attribute and a count
 _LAMBDA, _LAST_PRIMITIVE, _LAST_COMPOSITION, _LAST_ADVERB = 100, 103, 105, 111
 
 

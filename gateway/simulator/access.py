@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from gateway.kdb import types as q
-from gateway.kdb.values import Function, Symbol, Vector, items
+from gateway.kdb.values import Function, Vector, items
 from gateway.simulator.expressions import Signal
 
 _NO_TOKEN = "::"
@@ -12,7 +12,7 @@ _NO_TOKEN = "::"
 
 def check_access(request: Any, grants: Collection[str]) -> None:
     """`grants` are spelt as in the `func` column of TorQ's functions.csv: `` `name``, or a lambda's text."""
-    # q parses a request that is all text. Ours then show primitives, such as @ and value, that no one is granted.
+    # TorQ parses a request that is all text, and refuses primitives such as @ in it. Here the text is one token.
     tokens = [request] if type(request) is str else _tokens(request)
     if refused := [token.removeprefix("`") for token in dict.fromkeys(tokens) if token not in grants]:
         raise Signal("invalid parse token(s): " + " ".join(refused))
@@ -25,7 +25,7 @@ def _tokens(call: Any) -> Iterator[str]:
         yield _NO_TOKEN
         return
     head = parts[0]
-    yield head.text if isinstance(head, Function) else f"`{head}" if isinstance(head, str | Symbol) else _NO_TOKEN
+    yield head.text if isinstance(head, Function) else f"`{head}" if isinstance(head, str) else _NO_TOKEN
     for part in parts:
         if isinstance(part, list) or (isinstance(part, Vector) and part.qtype == q.SYMBOL):
             yield from _tokens(part)

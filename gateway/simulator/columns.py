@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 
 from gateway.errors import TickgateError
 from gateway.kdb import types as q
-from gateway.kdb.values import encode
-
-VECTOR_HEADER_BYTES = 6
+from gateway.kdb.values import LIST_HEADER_BYTES, encode
 
 Bounds = NDArray[np.int64]  # n + 1 ascending positions that cut rows into n groups
 
@@ -104,7 +102,7 @@ def from_vector(value: object) -> Column | None:
     if isinstance(value, list):
         return Column(q.LIST, pa.array([encode(item) for item in value], pa.large_binary()))
     body = encode(value)
-    qtype, items = body[0], np.frombuffer(body, np.uint8)[VECTOR_HEADER_BYTES:]
+    qtype, items = body[0], np.frombuffer(body, np.uint8)[LIST_HEADER_BYTES:]
     if not q.BOOLEAN <= qtype <= q.TIME:
         return None
     if qtype == q.SYMBOL:

@@ -89,7 +89,7 @@ def _claim(folder: Path) -> None:
 
 
 def _isolate_environment() -> None:
-    """Nor may the user's own settings or AWS account come into play."""
+    """Keeps the user's own settings and AWS account out of the demo."""
     for name in [name for name in os.environ if name.upper().startswith(("TICKGATE_", "AWS_"))]:
         del os.environ[name]
     os.environ.update(

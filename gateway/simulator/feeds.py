@@ -36,6 +36,17 @@ class Feed(Protocol):
 
 
 @dataclass(frozen=True)
+class EmptyFeed:
+    """Tables that only feed handlers fill."""
+
+    schemas: Mapping[str, pa.Schema]
+    first_date: dt.date
+
+    async def take(self, messages: int, rows_per_message: int) -> None:
+        return None
+
+
+@dataclass(frozen=True)
 class Pace:
     rows_per_s: float  # 0: as fast as the subscribers read
     rows_per_message: int = 1

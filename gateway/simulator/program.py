@@ -4,17 +4,15 @@ import asyncio
 import datetime as dt
 import logging
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-
-import pyarrow as pa
 
 from aggregations.bars.spec import check_zone
 from gateway.common.signals import on_stop_signal
 from gateway.errors import UsageError
-from gateway.simulator.feeds import Feed, Pace, play, wait_for_subscriber
+from gateway.simulator.feeds import EmptyFeed, Feed, Pace, play, wait_for_subscriber
 from gateway.simulator.logs import holds_messages
 from gateway.simulator.replay import Replay
 from gateway.simulator.server import Listen, serve
@@ -26,17 +24,6 @@ from gateway.sources.kdb.schemas import read_schemas
 logger = logging.getLogger(__name__)
 
 Clock = Callable[[], dt.datetime]
-
-
-@dataclass(frozen=True)
-class EmptyFeed:
-    """Tables that only feed handlers fill."""
-
-    schemas: Mapping[str, pa.Schema]
-    first_date: dt.date
-
-    async def take(self, messages: int, rows_per_message: int) -> None:
-        return None
 
 
 def zoned_clock(timezone: str, date: dt.date | None = None, day_start: dt.time | None = None) -> Clock:

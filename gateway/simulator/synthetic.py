@@ -39,6 +39,7 @@ class Market:
         return pa.record_batch(columns, schema=SCHEMAS[table])
 
     def _draw_symbols(self, count: int) -> NDArray[np.int32]:
+        """Evenly. A subclass may favour some."""
         return self._random.integers(len(self._names), size=count, dtype=np.int32)
 
     def _walk(self, symbols: NDArray[np.int32]) -> NDArray[np.float64]:

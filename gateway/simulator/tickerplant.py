@@ -117,6 +117,18 @@ class Tickerplant:
             client.send(encoded[key])
         self.published_rows.update({update.table: update.num_rows for update in updates})
 
+    def wire_bytes(self, updates: Sequence[Update]) -> memoryview:
+        parts = [update.wire_messages() for update in updates if update.num_messages]
+        if not parts:
+            return memoryview(b"")
+        messages = interleave(parts)
+        if not self.behaviour.compress:
+            return back_to_back(messages)
+        from gateway.simulator.compression import compress_messages  # only this needs compiling
+
+        offsets, data = offsets_and_data(messages)
+        return memoryview(compress_messages(np.frombuffer(data, np.uint8), offsets))
+
     def end_period(self) -> None:
         """Starts new logs. TorQ says `endofperiod`; elsewhere only `.u.L` and `.u.i` show it."""
         self.on_timer()
@@ -189,18 +201,6 @@ class Tickerplant:
     def _count_as_published(self) -> None:
         for log in self.logs.values():
             log.published = log.logged
-
-    def wire_bytes(self, updates: Sequence[Update]) -> memoryview:
-        parts = [update.wire_messages() for update in updates if update.num_messages]
-        if not parts:
-            return memoryview(b"")
-        messages = interleave(parts)
-        if not self.behaviour.compress:
-            return back_to_back(messages)
-        from gateway.simulator.compression import compress_messages  # only this needs compiling
-
-        offsets, data = offsets_and_data(messages)
-        return memoryview(compress_messages(np.frombuffer(data, np.uint8), offsets))
 
     def _call_subscribers(self, call: object) -> None:
         for client in list(self.subscriptions):

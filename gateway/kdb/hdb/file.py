@@ -9,14 +9,12 @@ import deflate
 import lz4.block
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from aggregations.arrays import allocate
 from gateway.errors import TickgateError
 from gateway.kdb.decode import inflate
+from gateway.kdb.kernels import Bytes
 from gateway.kdb.values import HEADER_BYTES
-
-Bytes = NDArray[np.uint8]
 
 _COMPRESSED, _ENCRYPTED = b"kxzipped", b"kxzippEd"
 _STORED, _IPC, _ZLIB, _LZ4 = 0, 1, 2, 4

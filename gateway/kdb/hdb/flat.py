@@ -14,7 +14,6 @@ from gateway.kdb.hdb.symbols import load_domain
 from gateway.kdb.values import MalformedError
 
 _TABLE_HEAD_BYTES = 3  # its type, its attribute, and the type of the dictionary in it
-_LIST_HEADER_BYTES = 6
 
 
 def flat_columns(path: Path, roots: Sequence[Path]) -> dict[str, Column]:
@@ -44,7 +43,7 @@ def _with_plain_indexes(body: bytes) -> tuple[bytes, list[bytes | None]]:
     domains: list[bytes | None] = []
     for _ in range(1 + is_keyed):
         names, at = values.decode(body, at + _TABLE_HEAD_BYTES)
-        at += _LIST_HEADER_BYTES
+        at += values.LIST_HEADER_BYTES
         for _ in values.items(names):
             domain = None
             if at < len(body) and body[at] in ENUM_TYPES and (name_end := body.find(b"\0", at)) > 0:

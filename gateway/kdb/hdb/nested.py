@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from gateway.kdb import types, values
 from gateway.kdb.decode import decode_table
 from gateway.kdb.hdb import kernels
-from gateway.kdb.hdb.file import Bytes, HdbFile, damaged, unsupported
+from gateway.kdb.hdb.file import HdbFile, damaged, unsupported
 from gateway.kdb.hdb.kernels import FULL_HEADER_BYTES, FULL_TAG, OFFSET_MASK, SHORT_TAG_BIAS
 from gateway.kdb.hdb.symbols import load_domain
+from gateway.kdb.kernels import Bytes
 from gateway.kdb.limits import MAX_MESSAGE_BYTES, MAX_NESTING
 
 ANYMAP = 77
