@@ -101,6 +101,11 @@ class Daemon:
             for sink in self._sinks:
                 sink.close()
 
+    def held(self, table: str, symbol: str | None) -> pa.Table | None:
+        """A derived table's recent and open rows. None while it is not being made."""
+        runner = self._pipeline.runner if self._pipeline else None
+        return runner.held(table, symbol) if runner else None
+
     async def _supervise(self, outbox: Outbox) -> None:
         working = asyncio.create_task(self._work(outbox))
         asked = asyncio.create_task(self._stop_asked.wait())
@@ -153,11 +158,6 @@ class Daemon:
             raise ConfigError(f"{journal.folder} was written with timezone {stored_zone}, not {zone}: give that one")
         warm_up()
         return FeedDays(zone, self._settings.feed.day_start)
-
-    def held(self, table: str, symbol: str | None) -> pa.Table | None:
-        """A derived table's recent and open rows. None while it is not being made."""
-        runner = self._pipeline.runner if self._pipeline else None
-        return runner.held(table, symbol) if runner else None
 
 
 async def _finish(tasks: Sequence[asyncio.Future[None]], running: set[asyncio.Future[None]]) -> None:

@@ -77,7 +77,7 @@ class Connection(asyncio.BufferedProtocol):
             for event in next(frame_events(frame)):
                 if isinstance(event, Call) and event.kind == values.RESPONSE:
                     return event.value
-        raise self.silent()
+        raise self.timeout_error()
 
     async def take(self, timeout_s: float, most: int = sys.maxsize) -> Bytes:
         """Whole messages, or none if `timeout_s` passes. Raises FeedError once closed and empty."""
@@ -99,7 +99,7 @@ class Connection(asyncio.BufferedProtocol):
         self._transport.abort()
         self._arrived.set()
 
-    def silent(self) -> FeedError:
+    def timeout_error(self) -> FeedError:
         return FeedError(f"{self._feed.address}: the tickerplant did not answer within {self._feed.timeout_s:g} s")
 
     async def log_in(self) -> None:
@@ -199,7 +199,7 @@ async def connect(feed: FeedSettings) -> Connection:
                 connection.close()
                 raise
     except TimeoutError:
-        raise connection.silent() from None
+        raise connection.timeout_error() from None
     except (OSError, UnicodeError) as error:
         setting = (
             "feed.tls, feed.tls_ca and feed.tls_server_name" if isinstance(error, ssl.SSLError) else "feed.address"

@@ -18,13 +18,11 @@ from gateway.feed.recovery.contents import SAMPLE_ROWS, ends, match_ignoring_sta
 from gateway.feed.recovery.rereading import HeldRows, LoggedRows
 from gateway.feed.recovery.survey import Survey
 from gateway.feed.subscription import Subscription
-from gateway.feed.tables import log_schema
+from gateway.feed.tables import log_schema, scratch_stamper
 from gateway.journal.position import Position, Standing
 from gateway.journal.state import FEED, POSITION
 from gateway.kdb.log import LogError
 from gateway.tables.feed_days import FeedDays
-from gateway.tables.feed_days import overlap as spans_overlap
-from gateway.tables.stamp import Stamper
 from lake.definition import TableDefinition
 
 _OTHERWISE = "give it a lake and a state folder of its own, or its tables other names, with `name` under [tables.NAME]"
@@ -44,9 +42,8 @@ class Identity:
         """Raises ConfigError if it is another feed. Writes nothing."""
         dates = {table: self._dates_held(table) for table in self.tables}
         for name, tables in self._recorded_names().items():
-            if name != self.settings.feed.name and (
-                last := max((max(dates[t]) for t in tables if dates[t]), default=None)
-            ):
+            last = max((date for table in tables for date in dates[table]), default=None)
+            if last and name != self.settings.feed.name:
                 self._require_last_rows(name, last, [table for table in tables if last in dates[table]])
         self.require_same_rows()
 
@@ -136,9 +133,7 @@ class Identity:
                 for every in (False, True)
             ):
                 return
-            if has_gone_back or (
-                len(theirs[0]) and spans_overlap(_inclusive(span_ns(*ours)), _inclusive(span_ns(*theirs)))
-            ):
+            if has_gone_back or (len(theirs[0]) and _share_an_instant(span_ns(*ours), span_ns(*theirs))):
                 contradicted.append(table)
         if contradicted:
             raise ConfigError(
@@ -154,16 +149,11 @@ class Identity:
         )
 
     def _comparison(self, date: dt.date, table: str, seqs: range = range(sys.maxsize)) -> Comparison:
-        definition, selection = self.tables[table], self.settings.selection(table)
-
-        def stamper(*, all_symbols: bool) -> Stamper:
-            chosen = selection.model_copy(update={"symbols": None}) if all_symbols else selection
-            return Stamper(
-                table, self.days.timezone, chosen, definition.schema, Counter(), day_start=self.days.day_start
-            )
-
+        definition = self.tables[table]
+        stamper = partial(scratch_stamper, table, self.days, self.settings.selection(table), definition.schema)
         return Comparison(self.held, seqs, self._logged(date, table), stamper, definition.time)
 
 
-def _inclusive(span: tuple[int, int]) -> tuple[int, int]:
-    return min(span), max(span) + 1
+def _share_an_instant(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Each span includes its two ends, which may come in either order."""
+    return min(one) <= max(other) and min(other) <= max(one)

@@ -93,7 +93,7 @@ class Intake:
         if not (state or rejects or derived.entries or derived.state):
             return
         for table in moved:
-            state |= self.tables.unsaved_schemas(table, self.date)
+            state |= self.tables.unsaved_state(table, self.date)
         state |= derived.state | self.runner.clocks()
         self._outbox.write([*ticks, *derived.entries], state, [*rejects, *gaps, *derived.gaps])
         for entry in ticks:

@@ -39,13 +39,15 @@ class LogSet:
         """Whether no count says where in the logs the live messages begin. Segmented TorQ's counts can run ahead."""
         self._names = [part.path for part in named]
         self._counts = {local_path(part.path, feed.log_dir).absolute(): part.messages for part in named}
-        self._watched: tuple[float, ...] = ()
+        self._folder: LogFolder | None = None
+        self._watched_folders: set[Path] = set()  # those that a new log could appear in
+        self._changed_at: tuple[float, ...] = ()
         self._list_until_s = self._listed_at_s = 0.0
         self._dates: list[dt.date] = []
         named_date = max((day for path in self._names if (day := parse_log_name(path).date)), default=None)
         self.date = date or named_date or days.date_at(time.time_ns())
         """The tickerplant's, as it subscribed us."""
-        self._folder = self._open_folder(self.date)
+        self._open_folder(self.date)
         if self.is_upstream:  # a chain may not know the date, or may never change it
             self.date = date or next(iter(self.dates()), self.date)
             while later := self.date_after(self.date):
@@ -115,13 +117,13 @@ class LogSet:
         if self.is_upstream or set(paths).issubset(self._names):
             return
         self._names = list(dict.fromkeys([*(self._names if date == self._folder_date else ()), *paths]))
-        self._folder = self._open_folder(date)
+        self._open_folder(date)
 
     def date_after(self, date: dt.date) -> dt.date | None:
         """The next date whose log has begun. Cheap enough to ask before each round, since it watches the folders."""
-        now_s, watched = time.monotonic(), self._folder_times()
-        if watched != self._watched:
-            self._watched, self._list_until_s = watched, now_s + _SETTLE_S
+        now_s, changed_at = time.monotonic(), self._folder_times()
+        if changed_at != self._changed_at:
+            self._changed_at, self._list_until_s = changed_at, now_s + _SETTLE_S
         if now_s < self._list_until_s or now_s > self._listed_at_s + _LIST_EVERY_S:
             self._dates, self._listed_at_s = self.dates(), now_s
         is_over = time.time_ns() >= self._days.span_ns(date)[1]  # else an empty log may just have been made early
@@ -133,19 +135,19 @@ class LogSet:
         return False
 
     def _folder_times(self) -> tuple[float, ...]:
-        """When each folder that a new log could appear in was last changed."""
         with suppress(OSError):
-            return tuple(folder.stat().st_mtime for folder in self._folders)
+            return tuple(folder.stat().st_mtime for folder in self._watched_folders)
         return ()
 
-    def _open_folder(self, date: dt.date) -> LogFolder | None:
+    def _open_folder(self, date: dt.date) -> None:
         feed, self._folder_date = self._feed, date
         if self.is_upstream and feed.log_dir:
-            self._folders = {feed.log_dir, feed.log_dir.parent} if feed.log_dir.is_file() else {feed.log_dir}
-            return LogFolder.at(feed.log_dir, feed.day_start)
-        names = [parse_log_name(local_path(path, feed.log_dir).absolute()) for path in self._names]
-        self._folders = {up for name in names for up in name.path.parents if up.is_relative_to(name.root)}
-        return LogFolder.of_tickerplant(self._names, date, feed.log_dir, feed.day_start) if self._names else None
+            self._watched_folders = {feed.log_dir, feed.log_dir.parent} if feed.log_dir.is_file() else {feed.log_dir}
+            self._folder = LogFolder.at(feed.log_dir, feed.day_start)
+        elif self._names:
+            names = [parse_log_name(local_path(path, feed.log_dir).absolute()) for path in self._names]
+            self._watched_folders = {up for name in names for up in name.path.parents if up.is_relative_to(name.root)}
+            self._folder = LogFolder.of_tickerplant(self._names, date, feed.log_dir, feed.day_start)
 
 
 def describe_log_error(error: LogError | OSError) -> str:

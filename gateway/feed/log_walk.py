@@ -74,7 +74,7 @@ class LogWalk:
                     if self.is_paused or (reader.offset >= about_bytes and path.stat().st_size > about_bytes):
                         to_end = False
                         break
-            if reader.messages < messages != WHOLE_LOG:
+            if messages != WHOLE_LOG and reader.messages < messages:
                 raise LogError(f"{path} holds {reader.messages:,} messages, not the tickerplant's {messages:,}")
             is_torn = to_end and reader.torn_bytes > 0
             self._places[path] = _Place(reader.messages, reader.offset, file_bytes if to_end else None, is_torn)

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class Downstream(Protocol):
+    """The daemon's `Pipeline`, which describes these steps."""
+
     def prepare(self) -> None: ...
 
     def admit(self, subscription: Subscription) -> LiveMessages: ...
@@ -123,7 +125,7 @@ class Subscriber:
             self._status.queued_bytes = connection.queued_bytes
             if not len(frames):
                 if awaits_pong and now_s - max(pinged_at_s, connection.heard_at) > self._feed.timeout_s:
-                    raise connection.silent()
+                    raise connection.timeout_error()
                 continue
             taken_at_s = time.monotonic()
             kinds = await asyncio.to_thread(messages.take, frames, pinged_at_s)

@@ -44,7 +44,8 @@ class FeedTables:
             tally = self._status.tables.setdefault(table, TableStatus("ticks")).tally
             # The journal's copy comes first, so that a restart need not wait for the lake.
             stored = self._journal.get(SCHEMA, table) or self._lake_schema(table)
-            self._stampers[table] = self._stamper(table, self._settings.selection(table), stored, tally)
+            selection, days = self._settings.selection(table), self.days
+            self._stampers[table] = Stamper(table, days.timezone, selection, stored, tally, day_start=days.day_start)
         self._stampers[table].check_selection(raw.names)
         self._stampers[table].stamp(pa.RecordBatch.from_pylist([], raw), dt.date(2000, 1, 1), 0)
         self.definition(table)
@@ -72,16 +73,14 @@ class FeedTables:
         return self._stampers[table]
 
     def scratch_stamper(self, table: str, *, all_symbols: bool = False) -> Stamper:
-        """Stamps as the table's own does, and leaves no trace."""
-        selection = self._settings.selection(table)
-        selection = selection.model_copy(update={"symbols": None}) if all_symbols else selection
-        return self._stamper(table, selection, self._stampers[table].schema, Counter())
+        selection, stored = self._settings.selection(table), self._stampers[table].schema
+        return scratch_stamper(table, self.days, selection, stored, all_symbols=all_symbols)
 
     def stamper_for_unknown_rows(self, table: str) -> Stamper:
         """A message that cannot be read could hold any table's columns, so one selection anywhere withholds it."""
         selections = (self._settings.selection(table), *self._settings.tables.values())
         selection = next((selection for selection in selections if selection.columns), TableSettings())
-        return self._stamper(table, selection, None, Counter())
+        return scratch_stamper(table, self.days, selection, None)
 
     def vanished_columns(self, table: str) -> list[str]:
         """Those that the table once had, and the tickerplant no longer has."""
@@ -107,8 +106,8 @@ class FeedTables:
             stamper.rejects.clear()
         return rejects
 
-    def unsaved_schemas(self, table: str, date: dt.date) -> dict[str, str | None]:
-        """For the journal's state."""
+    def unsaved_state(self, table: str, date: dt.date) -> dict[str, str | None]:
+        """The table's schemas and selected symbols, where the journal has not been given them yet."""
         is_new = (table, date) not in self._saved
         state = SYMBOLS.set(self._symbols(table), table) if is_new else {}
         stamped = self.definition(table).schema
@@ -125,8 +124,13 @@ class FeedTables:
     def _symbols(self, table: str) -> list[str]:
         return sorted(set(self._settings.selection(table).symbols or ()))
 
-    def _stamper(self, table: str, selection: TableSettings, stored: pa.Schema | None, tally: Counter[str]) -> Stamper:
-        return Stamper(table, self.days.timezone, selection, stored, tally, day_start=self.days.day_start)
+
+def scratch_stamper(
+    table: str, days: FeedDays, selection: TableSettings, stored: pa.Schema | None, *, all_symbols: bool = False
+) -> Stamper:
+    """Stamps as the table's own does, and leaves no trace."""
+    selection = selection.model_copy(update={"symbols": None}) if all_symbols else selection
+    return Stamper(table, days.timezone, selection, stored, Counter(), day_start=days.day_start)
 
 
 def log_schema(journal: Journal | None, table: str, announced: pa.Schema, date: dt.date, today: dt.date) -> pa.Schema:

@@ -25,7 +25,8 @@ class Hashed(NamedTuple):
         return Hashed(self.numbers[rows:], self.hashes[rows:])
 
 
-Rows = Callable[[], Iterable[Hashed]]
+Reader = Callable[[], Iterable[Hashed]]
+"""Gives the same rows from their start at each call."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def hashed(batches: Iterable[pa.RecordBatch], fields: Sequence[pa.Field]) -> Ite
             yield Hashed(batch[SEQ].to_numpy(), pl.DataFrame(pa.table(columns)).hash_rows().to_numpy())
 
 
-def find_resume(position: Position, held: Rows, logged: Rows, unfiltered: Rows, holds_all: bool) -> Resume:
+def find_resume(position: Position, held: Reader, logged: Reader, unfiltered: Reader, holds_all: bool) -> Resume:
     """How many log rows are accounted for. `held` starts at `position.whole_from`, or later unless `holds_all`.
 
     Our last row is sought in the `unfiltered` log, since the choice of symbols may have changed. The answer may pass

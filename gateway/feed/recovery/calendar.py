@@ -38,7 +38,8 @@ def steps_to(
     dates = (date for date in dates if not was_open < date < resumed)
     steps = []
     for is_replayed, run in groupby(dates, lambda date: date == today or date in with_logs or date in with_rows):
-        first, *_, last = (listed := list(run)) * 2
+        listed = list(run)
+        first, last = listed[0], listed[-1]
         if is_replayed:
             steps += [Step(Need.REPLAY, date, date) for date in listed]
         elif first - ONE_DAY in with_logs and last + ONE_DAY in with_logs:  # so logs are not being cleared away

@@ -64,9 +64,10 @@ class CatchUp:
         )
         followed = [table for table in subscription.schemas if self._journal.items(POSITION, table)]
         for index, step in enumerate(self._steps(subscription)):
-            self._open_date(step.date, is_first=not index)
-            for table in (table for table in reselected if not index and self._positions[table].next_seq):
-                self._positions.open_gap(table, GapCause.SELECTION, "the symbols selected have changed")
+            self._open_date(step.date, is_first=index == 0)
+            for table in reselected if index == 0 else ():
+                if self._positions[table].next_seq:
+                    self._positions.open_gap(table, GapCause.SELECTION, "the symbols selected have changed")
             if step.need is Need.GAP:
                 self._record_missing_dates(step, followed)
             elif step.need is Need.REPLAY:
@@ -144,14 +145,14 @@ class CatchUp:
     def _replay_patiently(self, subscription: Subscription, *, saw_the_end: bool) -> None:
         """If the open date's logs cannot be read within `feed.timeout`, the tables go on without them, after a gap."""
         positions, logs = self._positions, subscription.logs
-        retry_until_s = None
+        retry_until_s, retry_for_s = None, self._feed.timeout_s if self._expects_logs else 0
         while True:
             try:
                 parts = logs.until_subscribed(positions.date)
                 return self._replay.take(parts, saw_the_end=saw_the_end, patience_s=self._feed.timeout_s)
             except (LogError, OSError) as error:
                 self._replay.walk.rewind()
-                retry_until_s = retry_until_s or time.monotonic() + self._feed.timeout_s * self._expects_logs
+                retry_until_s = retry_until_s or time.monotonic() + retry_for_s
                 if time.monotonic() < retry_until_s:
                     self._held.stop.sleep(_RETRY_EVERY_S)
                     continue

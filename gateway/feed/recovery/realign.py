@@ -70,7 +70,7 @@ def realign(intake: Intake, held: HeldRows, logged: LoggedRows, *, saw_the_end: 
 def _find_place(rows: Comparison, position: Position, is_in_lake: bool, may_wait: bool) -> _Place:
     place = _place_by_order(rows, position, is_in_lake)
     resume = place.resume
-    if resume.log_rows == position.log_rows is not None and not resume.has_lost_rows:
+    if resume.log_rows is not None and resume.log_rows == position.log_rows and not resume.has_lost_rows:
         return place
     # Order alone misleads where the log has rows that we lack, or is a standby's. Going on from there doubles rows.
     shared, from_row = overlap(rows.held_prints(), rows.logged_prints()), resume.log_rows or 0

@@ -28,28 +28,26 @@ class Replay:
     def __init__(self, intake: Intake, held: HeldRows, subscription: Subscription) -> None:
         self.walk = LogWalk(subscription.names, held.stop)
         self._intake, self._positions, self._held, self._subscription = intake, intake.positions, held, subscription
-        self._last_rows: Echoes | None = None  # gets the logs' last rows
-        self._taken_rows: Echoes | None = None  # gets those that are taken
+        self._tail_echoes: Echoes | None = None  # where no count bounds the logs: told of their last rows
+        self._audit_echoes: Echoes | None = None  # in an audit: told of the rows that it takes
         self._shapes_asked_about: set[tuple[str, int]] = set()
         self._passed_over: set[str] = set()  # tables that had no position as the walk met their rows
         self._behind_since_s: float | None = None
 
     def begin(self, subscription: Subscription, *, from_start: bool, echoes: Echoes | None) -> None:
         """`echoes` is for a subscription whose first live rows may be among the last of the logs."""
-        self._subscription, self._last_rows, self._taken_rows = subscription, echoes, None
+        self._subscription, self._tail_echoes, self._audit_echoes = subscription, echoes, None
         if from_start:
             self.walk.rewind()
 
     def logged_rows(self, table: str, date: dt.date, logs: Sequence[LogPart] = ()) -> LoggedRows:
         subscription = self._subscription
-        schema, logs = (
-            self._intake.tables.log_schema(table, date, subscription.date),
-            logs or subscription.logs.until_subscribed(date),
-        )
+        schema = self._intake.tables.log_schema(table, date, subscription.date)
+        logs = logs or subscription.logs.until_subscribed(date)
         return LoggedRows(table, date, schema, logs, subscription.names, self._held.stop)
 
     def audit(self, logs: Sequence[LogPart], echoes: Echoes) -> None:
-        self._last_rows, self._taken_rows = None, echoes
+        self._tail_echoes, self._audit_echoes = None, echoes
         self.take(logs, saw_the_end=True, patience_s=0)
 
     def take(self, logs: Sequence[LogPart], *, saw_the_end: bool, patience_s: float) -> None:
@@ -103,16 +101,16 @@ class Replay:
         held_rows = position.log_rows - first_row
         if held_rows < update.num_rows and self._may_have_new_column(update):
             raise Resubscribe(f"the log has more columns for {table} than the subscription named")
-        if self._last_rows and self.walk.is_near_end:
-            self._last_rows.expect(table, update.raw_batches(intake.tables.raw[table], Counter()))
+        if self._tail_echoes and self.walk.is_near_end:
+            self._tail_echoes.expect(table, update.raw_batches(intake.tables.raw[table], Counter()))
         if held_rows <= update.num_rows:
             held, new = split_after(intake.raw_batches_of(update), held_rows)
             if held and table not in confirmed and not ends_with(held, position.last_row):
                 suspects.add(table)
             elif new:
                 intake.take(table, new)
-                if self._taken_rows:
-                    self._taken_rows.expect(table, new)
+                if self._audit_echoes:
+                    self._audit_echoes.expect(table, new)
         return None
 
     def _take_unreadable(self, update: Update) -> None:
@@ -124,14 +122,14 @@ class Replay:
             table = self._subscription.names.new_names.get(word, word)
             position = self._positions.get(table)
             is_unseen = position and position.log_rows is not None and self.walk.rows[table] >= position.log_rows
-            if is_unseen and not self._taken_rows:
+            if is_unseen and not self._audit_echoes:
                 self._positions.open_gap(
                     table, GapCause.UNREADABLE, "the log has a call for it that is not rows; see _rejects"
                 )
 
     def _may_have_new_column(self, update: Update) -> bool:
         """A log that no count bounds can run ahead of the subscription, and names no columns. The next one may."""
-        shape, is_unbounded = (update.table, update.num_columns), self._last_rows is not None
+        shape, is_unbounded = (update.table, update.num_columns), self._tail_echoes is not None
         if (
             not is_unbounded
             or shape in self._shapes_asked_about

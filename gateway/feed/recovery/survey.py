@@ -29,7 +29,7 @@ class Survey:
 
 
 def survey_lake(sink: LakeSink, from_date: dt.date | None) -> Survey:
-    """It says which dates are exported only for each table's last sealed date, and from `from_date` on."""
+    """`exported` is worked out only for each table's last sealed date, and for those from `from_date` on."""
     lake, ticks, last_derived_dates, revision = sink.lake, {}, dict[str, dt.date](), 0
     definitions = [definition for definition in lake.definitions() if sink.accepts(definition.name)]
     gaps = lake.gaps() if definitions else []
