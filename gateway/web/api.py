@@ -1,7 +1,9 @@
 """The endpoints under /api, which carry market data or details of the feed."""
 
+import asyncio
 import datetime as dt
 import json
+from collections.abc import AsyncIterator
 from urllib.parse import quote
 
 from aiohttp import web
@@ -16,8 +18,7 @@ from gateway.web.report import report
 from gateway.web.series import BarShape
 from gateway.web.stored import StoredBars
 from gateway.web.streaming import Streams
-
-SYMBOLS_LISTED = 10_000
+from gateway.web.symbols import SYMBOLS_LISTED
 
 
 class Api:
@@ -33,6 +34,8 @@ class Api:
         for_anyone = (self.status, self.tables, self.symbols, self.bars, self.lake, self.subscribe)
         for handler in (*for_anyone, self.overview, self.chart):
             app.router.add_get(f"/api/{handler.__name__}", handler, allow_head=False)
+        if not self._has_feed:  # beside a feed, nothing is read until someone asks
+            app.cleanup_ctx.append(self._reading_ahead)
         app.on_shutdown.append(self._finish)
         app.on_cleanup.append(self._close)
 
@@ -142,6 +145,11 @@ class Api:
     def _require_feed(self) -> None:
         if not self._has_feed:
             raise web.HTTPNotFound(text="this is `tickgate view`, which has no feed; give a running gateway's URL")
+
+    async def _reading_ahead(self, _: web.Application) -> AsyncIterator[None]:
+        reading = asyncio.create_task(self._market.read_ahead())
+        yield
+        reading.cancel()
 
     async def _finish(self, _: web.Application) -> None:
         self._streams.finish()

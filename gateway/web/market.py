@@ -25,7 +25,7 @@ NO_LAKE = "no lake keeps this table"
 LAKE_BEHIND = "the lake is behind"
 BRIEF_PATIENCE_S = 1.0  # with the lake, before a chart goes without it
 PATIENCE_S = 5.0
-_MEMORY_PATIENCE_S = 60.0
+_LONG_PATIENCE_S = 60.0
 _CALENDAR_PATIENCE_S = 0.1
 _SHARE_WITH_NO_FEED = 0.2
 _POLARS_S_PER_BAR = 1e-7  # about what Polars's own threads spend on selecting and digesting a chart's bars
@@ -74,6 +74,12 @@ class Market:
         known = stored | self._live.status.definitions
         shapes = {name: BarShape(known.get(name) or TableDefinition(name, BARS)) for name in [*running, *stored]}
         return shapes, listed.problem
+
+    async def read_ahead(self) -> None:
+        """The symbols that the page opens on: those of the first table's latest date."""
+        shapes, _ = await self.tables(PATIENCE_S)
+        if shapes:
+            await self.symbols(Question(next(iter(shapes.values()))), "", 1, _LONG_PATIENCE_S)
 
     async def chart(self, asked: Question, have: str) -> str:
         """What the page draws. With no symbol or date, the busiest and the latest."""
@@ -141,7 +147,7 @@ class Market:
         """The best matches among a date's symbols, and why some may be missing."""
         shape, clock_ns = asked.shape, self._live.clock_ns()
         listed = await self._from_lake(StoredBars.dates, shape, patience_s=patience_s)
-        memory = await self._memory_reads.get(shape, partial(self._running.of_all_symbols, shape), _MEMORY_PATIENCE_S)
+        memory = await self._memory_reads.get(shape, partial(self._running.of_all_symbols, shape), _LONG_PATIENCE_S)
         recent, recent_date = memory.value or ([], None)
         date = asked.date or max(self._all_dates(shape, listed.value or [], recent_date), default=None)
         totals, why = None, listed.problem
@@ -151,7 +157,7 @@ class Market:
         index = await self._memory_reads.get(
             (shape, date, totals is None, not recent),
             lambda: SymbolIndex(shape, totals, [of_date(bars, date) for bars in recent], clock_ns),
-            _MEMORY_PATIENCE_S,
+            _LONG_PATIENCE_S,
         )
         found = index.value or SymbolIndex(shape, None, [], clock_ns)
         return await self._asked.run(partial(found.search, typed, limit)), why or memory.problem or index.problem

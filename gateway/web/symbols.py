@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from gateway.web.series import BarShape, as_frame, is_ahead
 
+SYMBOLS_LISTED = 10_000
 _GATHERED_ROWS = 2**21  # so that a date of any size is summed in bounded memory
 _TOTALS = {"sym": pl.String, "through": pl.Int64, "close": pl.Float64, "trades": pl.Int64}
 _NEVER = np.iinfo(np.int64).min
@@ -41,6 +43,8 @@ class Matches:
 
 
 class SymbolIndex:
+    """Sorting every name would cost more than all the rest, so only those that are listed are put in order."""
+
     def __init__(
         self, shape: BarShape, stored: pl.DataFrame | None, recent: Sequence[pl.DataFrame], clock_ns: int
     ) -> None:
@@ -49,20 +53,31 @@ class SymbolIndex:
         layers = [_as_totals(shape, bars.with_columns(close=priced)) for bars in recent if bars.height]
         totals = stored if stored is not None else pl.DataFrame(schema=_TOTALS)
         totals = _summed([totals, *layers]) if layers else totals
-        self._rows = totals.drop("through").sort("trades", "sym", descending=[True, False]).rechunk()
+        self._rows = totals.drop("through").rechunk()
+        self._listed = _busiest(self._rows, SYMBOLS_LISTED)
         self._lower = self._rows["sym"].str.to_lowercase()
 
     def search(self, typed: str, limit: int) -> Matches:
         """The exact name, then those that start so, then those that hold it, in any letter case and busiest first."""
         rows, wanted = self._rows, typed.lower()
-        best, matching = rows, rows.height
         if typed:
-            places = self._lower.str.contains(wanted, literal=True).arg_true()
-            names = self._lower.gather(places)
-            starts, equals = names.str.starts_with(wanted), names == wanted
-            best = pl.concat(rows[places.filter(rank).head(limit)] for rank in (equals, starts & ~equals, ~starts))
-            best, matching = best.sort(pl.col("sym") != typed, maintain_order=True), len(places)
+            holds, starts = self._lower.str.contains(wanted, literal=True), self._lower.str.starts_with(wanted)
+            equals = self._lower == wanted
+            best = _busiest(rows.filter(equals), rows.height).sort(pl.col("sym") != typed, maintain_order=True)
+            for rank in (starts & ~equals, holds & ~starts):
+                if best.height < limit:
+                    best = pl.concat([best, _busiest(rows.filter(rank), limit - best.height)])
+            matching = int(holds.sum())
+        else:
+            best, matching = self._listed if limit <= SYMBOLS_LISTED else _busiest(rows, limit), rows.height
         return Matches(next(iter(best["sym"].head(1)), None), best.head(limit).write_json(), matching, rows.height)
+
+
+def _busiest(rows: pl.DataFrame, count: int) -> pl.DataFrame:
+    """In order, and by name where they tie."""
+    if rows.height > count:
+        rows = rows.top_k(count, by=["trades", "sym"], reverse=[False, True])
+    return rows.sort("trades", "sym", descending=[True, False])
 
 
 def _as_totals(shape: BarShape, bars: pl.DataFrame) -> pl.DataFrame:
@@ -73,12 +88,9 @@ def _as_totals(shape: BarShape, bars: pl.DataFrame) -> pl.DataFrame:
 
 
 def _summed(layers: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """Each layer adds only the rows that are later than all which their symbol has in the layers before.
-
-    Hashing the names is most of the work, so it is done once.
-    """
-    encoded = pl.concat([layer["sym"] for layer in layers]).to_arrow().dictionary_encode()
-    count, all_codes = len(encoded.dictionary), encoded.indices.to_numpy()
+    """Each layer adds only the rows that are later than all which their symbol has in the layers before."""
+    names, all_codes = _numbered(pl.concat([layer["sym"] for layer in layers], rechunk=True))
+    count = len(names)
     through, priced_at = np.full(count, _NEVER), np.full(count, _NEVER)
     close, trades = np.full(count, np.nan), np.zeros(count, np.int64)
     for layer, codes in zip(layers, np.split(all_codes, np.cumsum([len(each) for each in layers])[:-1]), strict=True):
@@ -89,5 +101,24 @@ def _summed(layers: Sequence[pl.DataFrame]) -> pl.DataFrame:
         np.maximum.at(priced_at, codes, np.where(np.isnan(closes), _NEVER, starts))
         is_last = (starts == priced_at[codes]) & ~np.isnan(closes)
         close[codes[is_last]] = closes[is_last]
-    columns = {"sym": encoded.dictionary, "through": through, "close": close, "trades": trades}
+    columns = {"sym": names, "through": through, "close": close, "trades": trades}
     return pl.DataFrame(columns, schema=_TOTALS)
+
+
+def _numbered(names: pl.Series) -> tuple[pl.Series, NDArray[np.int64]]:
+    """The distinct names, and each row's place among them. Of many names, in half the time of `dictionary_encode`.
+
+    Every row is written to the slot of its name's hash, and takes the row that stays there as its name's spokesman.
+    Those that find another name there try again with another hash.
+    """
+    all_rows = np.arange(len(names), dtype=np.uint32)
+    spokesmen, rows, waiting = np.empty_like(all_rows), all_rows, names
+    while len(rows):
+        table = np.empty(1 << len(rows).bit_length(), np.uint32)
+        slots = waiting.hash(seed=len(rows)).to_numpy().view(np.int64) & (len(table) - 1)
+        table[slots] = rows
+        spokesmen[rows] = found = table.take(slots)
+        differs = names.gather(found) != waiting
+        rows, waiting = rows[differs.to_numpy()], waiting.filter(differs)
+    is_spokesman = spokesmen == all_rows
+    return names.filter(is_spokesman), (np.cumsum(is_spokesman) - 1).take(spokesmen)

@@ -2,13 +2,17 @@
 
 import datetime as dt
 import time
+from contextlib import contextmanager
 from decimal import Decimal
 
+import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
 
 from gateway.web import recent, stored, symbols
 from gateway.web.columns import Columns
+from gateway.web.kept_reads import KeptReads
 from tests.support.tickerplant import wait_until
 from tests.support.web import DAY_MINUTES, OPEN_MS, RunningServer, bar, bar_table
 
@@ -19,6 +23,29 @@ SYMBOLS = "/api/symbols?table=trade_1m"
 
 def minutes(rows):
     return [(row["start"] - OPEN_MS) // 60_000 for row in rows]
+
+
+@contextmanager
+def viewing_bars(bars):
+    """A server with no feed, which finds them in the lake as it starts."""
+    with RunningServer(has_feed=False) as server:
+        server.stop()
+        server.store(bars)
+        server.start()
+        yield server
+
+
+def note_calls(monkeypatch, owner, name):
+    """Gives a list that gains the arguments of each call as it returns."""
+    calls, real = [], getattr(owner, name)
+
+    def noted(*arguments, **keywords):
+        result = real(*arguments, **keywords)
+        calls.append(arguments)
+        return result
+
+    monkeypatch.setattr(owner, name, noted)
+    return calls
 
 
 def test_bars_come_oldest_first_and_within_the_span(server):
@@ -143,6 +170,46 @@ def test_searches_share_one_read_of_the_symbols(server, monkeypatch):
     assert len(server.get(f"{SYMBOLS}&q=a")) == 1 and "Tickgate-Missing" not in server.last_headers
 
 
+def test_a_lake_alone_has_its_symbols_read_before_they_are_asked_for(monkeypatch):
+    monkeypatch.setattr("gateway.web.kept_reads.SHORTEST_LIFE_S", 3600)
+    reads = note_calls(monkeypatch, stored.StoredBars, "symbol_totals")
+    indexes = note_calls(monkeypatch, symbols.SymbolIndex, "__init__")
+    with viewing_bars([bar("A", 0)]) as server:
+        wait_until(lambda: indexes)
+        assert [row["sym"] for row in server.get(SYMBOLS)] == ["A"]
+    assert (len(reads), len(indexes)) == (1, 1)
+
+
+def test_beside_a_feed_the_lake_is_not_read_until_someone_asks(monkeypatch):
+    reads = note_calls(monkeypatch, KeptReads, "get")
+    with RunningServer() as server:
+        server.get("/api/status")
+    assert not reads
+
+
+def test_only_the_symbols_that_are_listed_are_sorted(server, monkeypatch):
+    monkeypatch.setattr(symbols, "SYMBOLS_LISTED", 20)
+    trades = {f"S{number * 7 % 500}": 1 + number % 3 for number in range(500)}
+    server.held = [bar(name, 0, trades=count) for name, count in trades.items()]
+    busiest = sorted(trades, key=lambda name: (-trades[name], name))
+    sorts = note_calls(monkeypatch, pl.DataFrame, "sort")
+    for query in ("limit=20", "limit=20&q=s"):
+        assert [row["sym"] for row in server.get(f"{SYMBOLS}&{query}")] == busiest[:20]
+    assert max(rows.height for rows, *_ in sorts) == 20
+    for limit in (0, 21, 10**14):
+        assert [row["sym"] for row in server.get(f"{SYMBOLS}&limit={limit}")] == busiest[:limit]
+
+
+@pytest.mark.parametrize("distinct", [1, 50, 100_000])
+def test_numbering_names_hashes_each_row_less_than_twice(monkeypatch, distinct):
+    names = pl.Series(np.random.default_rng(0).integers(0, distinct, 30_000)).cast(pl.String)
+    names = pl.concat([names, "a name too long to lie in its view " + names, pl.Series([""])])
+    hashed = note_calls(monkeypatch, pl.Series, "hash")
+    found, codes = symbols._numbered(names)
+    assert found.is_unique().all() and found.gather(codes).equals(names)
+    assert sum(len(each) for (each,) in hashed) < 2 * len(names)
+
+
 @pytest.mark.parametrize(("trades", "ahead"), [(1, 1), (500, 0)])
 def test_a_stray_tick_is_ahead_and_begins_no_date_but_a_feed_in_the_wrong_zone_is_believed(server, trades, ahead):
     now = (time.time() * 1000 - OPEN_MS) // 60_000
@@ -161,8 +228,7 @@ def test_a_replay_is_judged_by_its_own_ticks(server):
 
 
 def test_a_lake_alone_has_bars_and_no_feed():
-    with RunningServer(has_feed=False) as server:
-        server.store([bar("A", 0)])
+    with viewing_bars([bar("A", 0)]) as server:
         assert server.get("/api/tables") == [{"table": "trade_1m"}]
         assert minutes(server.get(BARS)) == [0] and "Tickgate-Missing" not in server.last_headers
         assert {server.request(path)[0] for path in ("/api/status", "/api/subscribe?table=trade", "/metrics")} == {404}
