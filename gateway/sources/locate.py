@@ -55,7 +55,8 @@ def open_sources(locations: Iterable[str | os.PathLike[str]], options: SourceOpt
 def _why_no_file(name: str) -> str:
     if os.path.exists(name) or name == "-":
         return f"{name} is a pipe or device; save it to a file first"
-    if handle := re.fullmatch(r"`?:?([\w.-]*):(\d+)(:.*)?", name):  # As q writes it, perhaps with a password.
+    # As q writes it, or as a URL that has lost its scheme. Either may hold a password.
+    if handle := re.fullmatch(r"`?:?([\w.-]*):(\d+)(:.*)?", name) or re.fullmatch(r".*:.*@([\w.-]+):(\d+)(/.*)?", name):
         return f"name a running kdb+ process as kdb://{handle[1] or 'localhost'}:{handle[2]}/TABLE"
     if os.path.exists(path := name.lstrip("`:")):
         return f"{name} does not exist; write it as {path}, without q's colon"
@@ -113,7 +114,8 @@ class _Finder:
             self._parts.append(open_process(name, self._options))
             return
         if scheme not in ("file", *_BUCKET_SCHEMES) or without_password(name) != name:
-            raise UsageError(f"{without_password(name)} is no path, s3://bucket/key or kdb://host:port/table")
+            # The rest is not echoed: a password or a signature could be anywhere in it.
+            raise UsageError(f"{scheme}://... is no path, s3://bucket/key or kdb://host:port/table")
         store = Store.at(name, self._options.storage_options)
         if not store.is_local:
             self._add_from_bucket(store)

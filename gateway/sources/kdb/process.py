@@ -168,7 +168,8 @@ def _parse(url: str) -> tuple[_Server, str]:
     except ValueError:
         host = port = None
     if not host or not port or parts.query:
-        raise UsageError(f"{without_password(url)} is not of the form {SCHEME}host:port/table")
+        # Not echoed: a password that is out of its place would not be found in it.
+        raise UsageError(f"a {SCHEME} source is not of the form {SCHEME}[user:password@]host:port/table")
     password = password or (os.environ.get("KDB_PASSWORD", "") if user else "")
     return _Server(host, port, user, password), unquote(parts.path.strip("/"))
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,26 @@ def test_a_source_named_as_in_q_or_a_pipeline_gets_our_spelling(name, message, t
     with pytest.raises(UsageError) as error:
         read(name)
     assert str(error.value) == message
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kdb://127.0.0.1:1:ann:hunter2/trade",
+        "kdb://127.0.0.1:1/trade?password=hunter2",
+        "kdb://ann:hunter2/trade",
+        "`:tcps://127.0.0.1:1:ann:hunter2",
+        "https://127.0.0.1:1/trade.csv?signature=hunter2",
+        "s3://ann:hunter2@bucket/trade.csv",
+        "ann:hunter2@127.0.0.1:1/trade",
+        "kdb:ann:hunter2@127.0.0.1:1",
+        Path("kdb://ann:hunter2@127.0.0.1:1/trade"),
+    ],
+)
+def test_a_miswritten_address_is_refused_without_its_secret(name):
+    with pytest.raises(UsageError, match="kdb://") as error:
+        read(name)
+    assert "hunter2" not in str(error.value)
 
 
 @pytest.mark.parametrize("form", ["delta", *FORMATS])
