@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from aggregations import asof
 from benchmarks.harness import best_of, heading, row
+from benchmarks.market import draw_symbols
 
 OPEN_NS, SESSION_NS = 1_709_303_400 * 10**9, 390 * 60 * 10**9
 ORDERS, KEYS = ("time", "HDB", "1% late"), ("integers", "categories", "text")
@@ -26,13 +27,12 @@ _SQL = "select t.*, q.bid, q.ask from {trades} t asof left join {quotes} q on t.
 
 
 def make_ticks(rows: int, symbols: int, order: str, values: tuple[str, ...]) -> pa.Table:
-    """A day in which the n-th symbol, as a number, is 1/n as busy as the first. No times are tied."""
+    """A day in which the n-th busiest symbol is 1/n as busy as the first. No times are tied."""
     random, spacing_ns = np.random.default_rng(rows), SESSION_NS // rows
     times = np.arange(OPEN_NS, OPEN_NS + rows * spacing_ns, spacing_ns)
     times += random.integers(0, spacing_ns, rows, np.int32)
-    shares = np.cumsum(1 / np.arange(1, symbols + 1))
-    wheel = random.permutation(symbols)[np.searchsorted(shares, np.linspace(0, shares[-1], 2**20))]
-    codes = wheel.astype(np.int16 if symbols < 2**15 else np.int32)[random.integers(0, len(wheel), rows, np.int32)]
+    by_rank = random.permutation(symbols).astype(np.int16 if symbols < 2**15 else np.int32)
+    codes = by_rank[draw_symbols(random, symbols, rows, "ordered")]
     if order == "HDB":
         times, codes = times[np.argsort(codes, kind="stable")], np.sort(codes, kind="stable")
     elif order == "1% late":

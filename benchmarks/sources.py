@@ -25,12 +25,13 @@ import tickgate
 from aggregations.durations import HOUR_NS
 from aggregations.zones import midnight_ns
 from benchmarks.harness import best_of, heading, row
+from benchmarks.market import draw_symbols
 from tests.support.hdb_writer import HdbWriter
 
 DATE, ZONE = dt.date(2024, 3, 5), "America/New_York"
 SYMBOLS = pa.array([f"S{number:04}" for number in range(5000)])
-RANKS = np.random.default_rng(0).permutation(len(SYMBOLS))
-"""Each symbol's share of the ticks is one over its rank, as in a market."""
+BY_RANK = np.random.default_rng(0).permutation(len(SYMBOLS)).argsort().astype(np.int32)
+"""The symbols' numbers, from the busiest."""
 COLUMNS = ["time", "sym", "price", "size"]
 OPEN_NS, SESSION_NS = 19 * HOUR_NS // 2, 13 * HOUR_NS // 2
 TICKS, CSV_ROWS, CSV_DATES = 100_000_000, 10_000_000, 100
@@ -42,10 +43,10 @@ Totals = tuple[int, int]
 
 def session(rows: int) -> Iterator[pa.RecordBatch]:
     """In time order, with times of day."""
-    chance, shares, batches = np.random.default_rng(1), 1 / (RANKS + 1), rows // _BATCH_ROWS
+    chance, batches = np.random.default_rng(1), rows // _BATCH_ROWS
     for number in range(batches):
         offsets_ns = np.sort(chance.integers(0, SESSION_NS // batches, _BATCH_ROWS))
-        codes = chance.choice(len(SYMBOLS), _BATCH_ROWS, p=shares / shares.sum()).astype(np.int32)
+        codes = BY_RANK[draw_symbols(chance, len(SYMBOLS), _BATCH_ROWS, "ordered")]
         times = pa.array(OPEN_NS + number * (SESSION_NS // batches) + offsets_ns, pa.duration("ns"))
         prices = (2000 + 7 * codes + chance.integers(0, 40, _BATCH_ROWS)) / 100
         sizes = chance.geometric(0.02, _BATCH_ROWS)
@@ -120,7 +121,7 @@ def hour_by_duckdb(connection: duckdb.DuckDBPyConnection, table: Path, symbol: s
 
 def compare_hours(folder: Path, rows: int) -> None:
     for rank in (0, 99):
-        symbol = SYMBOLS[int(np.argmax(rank == RANKS))].as_py()
+        symbol = SYMBOLS[int(BY_RANK[rank])].as_py()
         polars, expected = best_of(5, partial(hour_by_polars, folder / "delta", symbol))
         duck, by_duckdb = best_of(5, partial(hour_by_duckdb, duckdb.connect(), folder / "delta", symbol))
         for source in ("lake", "hdb"):

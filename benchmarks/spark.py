@@ -17,6 +17,7 @@ from pyspark.sql import functions as f
 
 from aggregations.spark import ohlc
 from benchmarks.harness import heading, median_of, row
+from benchmarks.market import draw_symbols
 from gateway.spark.cluster import spark_session
 from lake import split_nanoseconds
 
@@ -32,12 +33,11 @@ def write_ticks(folder: Path, rows: int, symbols: int, files: int) -> None:
     No two ticks share a microsecond, since Tempo would then choose an open or close by its price.
     """
     random, names = np.random.default_rng(0), pa.array([f"S{number:04}" for number in range(symbols)])
-    shares = 1 / np.arange(1, symbols + 1)
     folder.mkdir()
     for number, seq in enumerate(np.array_split(np.arange(rows), files)):
         ticks = {
             "time": pa.array(OPEN_NS + seq * (SESSION_NS // rows), pa.timestamp("ns", "UTC")),
-            "sym": names.take(random.choice(symbols, len(seq), p=shares / shares.sum())),
+            "sym": names.take(draw_symbols(random, symbols, len(seq), "ordered")),
             "price": random.integers(9_000, 11_000, len(seq)) / 100,
             "size": random.integers(1, 10, len(seq)) * 100,
             "date": pa.array(np.full(len(seq), np.datetime64("2024-03-01"))),
