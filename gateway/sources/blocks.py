@@ -17,6 +17,7 @@ from gateway.common.threads import map_ahead
 from gateway.common.time_format import NO_COLUMN
 from gateway.errors import TickgateError, UsageError
 from gateway.kdb.types import SYMBOL_TYPE, binary_array
+from gateway.sources.cells import BadValue
 from gateway.sources.dating import Dating, Days, check_undated, split_by_date
 from gateway.sources.direction import reversed_rows
 from gateway.sources.first_look import FirstLook, look_at, notes_on, why_undated
@@ -25,7 +26,6 @@ from gateway.sources.roles import Roles, are_stored_bars
 from gateway.sources.source import Columns, Source, select
 from gateway.sources.spool import Spool
 from gateway.sources.storage import Location, unreadable
-from gateway.sources.times import BadValue
 from gateway.tables.raw_batches import RawBatch
 from lake.columns import SEQ
 from lake.nanoseconds import SUFFIX

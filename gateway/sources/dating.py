@@ -21,9 +21,10 @@ from aggregations.arrow_flags import flags_of
 from aggregations.durations import DAY_NS, HOUR_NS
 from aggregations.zones import bounds_ns, day_at, day_offset_ns, local_midnight_ns
 from gateway.common.time_format import NO_COLUMN, has_clock, has_date
+from gateway.sources.cells import BadValue
 from gateway.sources.options import SourceOptions
 from gateway.sources.roles import Roles
-from gateway.sources.times import BadValue, to_times
+from gateway.sources.times import to_times
 from gateway.tables.raw_batches import time_of_day_field
 from lake.columns import SEQ
 from lake.nanoseconds import SUFFIX, join_nanoseconds

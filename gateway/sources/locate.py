@@ -27,10 +27,11 @@ _PERHAPS_DATA = re.compile(r"\.(txt|dat|zip|gz|bz2|zst)$", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(
     r"(^|/)([^/]*read_?me[^/]*|licen[cs]e[^/]*|(manifest|metadata|condition|symbology)\.(json|csv))$", re.IGNORECASE
 )
-_ZIP_MAGIC = b"PK\x03\x04"
 _EXPORTED_FILE = re.compile(r"([A-Za-z]\w*)/(date=[^/]+/[^/]+|\d{4}-\d\d-\d\d\.\w+)")
 _KDB_MAGIC = (b"\xff\x01", b"kxzipp")
 _GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_MAGIC = b"PK\x03\x04"
+_PARQUET_MAGIC = b"PAR1"
 _DELTA_LOG = "_delta_log"
 _BUCKET_SCHEMES = ("s3", "s3a")
 
@@ -190,7 +191,7 @@ class _Finder:
         return bool(found)
 
     def _add_named(self, location: Location) -> None:
-        if location.head(len(_ZIP_MAGIC)) == _ZIP_MAGIC:
+        if location.begins_with(_ZIP_MAGIC):
             self._add_together(self._members(location))
         else:
             table = self._options.file_table
@@ -251,10 +252,10 @@ class _Finder:
     def _add_file(self, location: Location, table: str) -> set[str]:
         """Returns its columns, in lower case."""
         encoding = self._options.for_table(table).encoding
-        if encoding and codecs.lookup(encoding).name != "utf-8" and location.head(4) != b"PAR1":
+        if encoding and codecs.lookup(encoding).name != "utf-8" and not location.begins_with(_PARQUET_MAGIC):
             location = replace(location, encoding=encoding)
         head = location.head(1024).removeprefix(codecs.BOM_UTF8).lstrip()
-        self._has_text |= not head.startswith(b"PAR1")
+        self._has_text |= not head.startswith(_PARQUET_MAGIC)
         file: BlockSource
         if not head:
             raise TickgateError(f"{location} is empty")
@@ -264,7 +265,7 @@ class _Finder:
             )
         if re.match(rb"\[\s*[\[{]", head):
             raise UsageError(f"{location} is one JSON array; write one object a line, as `jq -c '.[]'` does")
-        if head.startswith(b"PAR1"):
+        if head.startswith(_PARQUET_MAGIC):
             from gateway.sources.parquet_file import ParquetFile
 
             file = ParquetFile(location, table, self._options)

@@ -35,13 +35,14 @@ class ParquetFile(BlockSource):
         return self._stored_names
 
     def _blocks(self, columns: Columns, keys: list[BlockKey] | None) -> Iterator[Block]:
-        names = {name: name for name in self.names() if columns is None or name in columns}
-        return parquet_blocks(self._location, names, self._roles.sym, keys)
+        return parquet_blocks(self._location, self._chosen(columns), self._roles.sym, keys)
 
     def _first_blocks(self, columns: Columns) -> Iterator[Block]:
         """A whole row group can take long."""
-        names = {name: name for name in self.names() if columns is None or name in columns}
-        return parquet_blocks(self._location, names, self._roles.sym, None, _SAMPLE_ROWS)
+        return parquet_blocks(self._location, self._chosen(columns), self._roles.sym, None, _SAMPLE_ROWS)
+
+    def _chosen(self, columns: Columns) -> dict[str, str]:
+        return {name: name for name in self.names() if columns is None or name in columns}
 
 
 def parquet_blocks(

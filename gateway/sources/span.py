@@ -13,8 +13,9 @@ from aggregations.arrow_flags import flags_of
 from aggregations.durations import DAY_NS
 from aggregations.zones import day_at, local_midnight_ns, utc_ns
 from gateway.errors import UsageError
+from gateway.sources.cells import BadValue
 from gateway.sources.options import SourceOptions
-from gateway.sources.times import BadValue, to_times
+from gateway.sources.times import to_times
 
 Moment: TypeAlias = str | dt.date | dt.time | np.datetime64
 

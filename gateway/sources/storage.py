@@ -37,7 +37,7 @@ class Archive:
         return Archive, (self._store, self._path)
 
     def members(self) -> list[str]:
-        """But for folders and hidden files."""
+        """The paths of its files, without the hidden ones."""
         try:
             paths = [entry.filename for entry in self._zip().infolist() if not entry.is_dir()]
         except _READ_ERRORS as error:
@@ -125,6 +125,9 @@ class Location:
     def head(self, size_bytes: int) -> bytes:
         with self.open() as stream:
             return bytes(stream.read(size_bytes))
+
+    def begins_with(self, magic: bytes) -> bool:
+        return self.head(len(magic)) == magic
 
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
         """For each offset and size, ascending, that offset and its content."""

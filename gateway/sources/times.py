@@ -9,14 +9,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from aggregations.arrays import from_values
-from aggregations.arrow_flags import flags_of
+from aggregations.durations import DAY_NS
 from aggregations.zones import bounds_ns
 from gateway.common.time_format import read_times
-from gateway.kdb.types import DAY_NS, to_text
+from gateway.kdb.types import to_text
 from gateway.sources import time_kernel as kernel
-
-NO_VALUE = ("", "0n", "0np", "0nn", "0nd", "0nt", "0nz", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "\\n")
-"""How programs write a missing number or time, in lower case."""
+from gateway.sources.cells import NO_VALUE, BadValue, refuse_any
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _SAY_HOW = "say how it is written with --time-format: a pattern such as '%Y%m%d %H%M%S%3f', or seconds, after midnight"
@@ -37,15 +35,6 @@ _TYPE_AND_FORMS = [
     (pa.timestamp("ns", "UTC"), [kernel.ZONED, kernel.EPOCH]),
     (pa.duration("ns"), [kernel.TIME_OF_DAY]),
 ]
-
-
-class BadValue(Exception):
-    """A value that its column cannot hold. Whoever knows the file turns `row` into a place in it."""
-
-    def __init__(self, row: int, value: object, fault: str) -> None:
-        shown = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-        super().__init__(f"{shown[:80]!r} {fault}")
-        self.row = row
 
 
 def to_times(column: pa.Array, time_format: str | None = None, *, epochs: bool = True) -> pa.Array:
@@ -73,9 +62,9 @@ def to_times(column: pa.Array, time_format: str | None = None, *, epochs: bool =
 
 def _as_told(column: pa.Array, time_format: str) -> pa.Array:
     times, unread = read_times(column, time_format)
-    if unread.true_count and (wrong := flags_of(pc.and_not(unread, _is_no_value(column.cast(pa.string()))))).any():
-        row = int(np.argmax(wrong))
-        raise BadValue(row, column[row].as_py(), f"is not a time in --time-format {time_format!r}")
+    if unread.true_count:
+        is_wrong = pc.and_not(unread, _is_no_value(column.cast(pa.string())))
+        refuse_any(column, is_wrong, f"is not a time in --time-format {time_format!r}")
     return times
 
 
@@ -90,9 +79,8 @@ def _refuse_date_as_number(column: pa.Array, times_ns: pa.Array) -> None:
     text = column.view(pa.string()) if column.type == pa.binary() else column.cast(pa.string())
     like_dates = pc.match_substring_regex(text.filter(times_ns.is_valid()), _DATE_AS_A_NUMBER)
     if not like_dates.false_count:
-        row = int(np.argmax(flags_of(times_ns.is_valid())))
         fault = "could be a date and time, or a Unix time; say which with --time-format: '%Y%m%d%H%M%S%f', or unix"
-        raise BadValue(row, column[row].as_py(), fault)
+        refuse_any(column, times_ns.is_valid(), fault)
 
 
 def _from_epochs(column: pa.Array) -> pa.Array | None:
@@ -135,10 +123,8 @@ def _from_text(column: pa.Array, epochs: bool) -> pa.Array:
 
 def _refuse_kdb_epoch(column: pa.Array) -> None:
     """A q timestamp cast to a long counts from 2000. As a Unix time, it would be 30 years early."""
-    if (doubtful := flags_of(pc.match_substring_regex(column, r"^\s*\d{18}\s*$"))).any():
-        row = int(np.argmax(doubtful))
-        fault = "could count nanoseconds from 1970, or from 2000 as kdb+ does; if from 1970, add --time-format unix"
-        raise BadValue(row, column[row].as_py(), fault)
+    fault = "could count nanoseconds from 1970, or from 2000 as kdb+ does; if from 1970, add --time-format unix"
+    refuse_any(column, pc.match_substring_regex(column, r"^\s*\d{18}\s*$"), fault)
 
 
 def _parse_unusual(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8], set[int]]:

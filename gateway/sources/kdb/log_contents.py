@@ -1,6 +1,5 @@
 """What a log holds, as far as is needed to tell whether two logs have the same ticks."""
 
-import datetime as dt
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,9 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from aggregations.durations import DAY_NS, HOUR_NS
 from gateway.kdb.decode import Update
 from gateway.kdb.log import LOG_HEADER, LogError, LogReader, open_plain
-from gateway.kdb.types import DAY_NS
 
 _STAMPS_APART_NS = 10**9  # two tickerplants stamp one tick within this
 _COMPARED_BYTES = 2**20
@@ -25,7 +24,7 @@ class FirstRow:
 
     @property
     def hour(self) -> int:
-        return dt.timedelta(microseconds=self.time_ns % DAY_NS // 1000) // dt.timedelta(hours=1)
+        return self.time_ns % DAY_NS // HOUR_NS
 
     def is_same_tick(self, other: "FirstRow") -> bool:
         return self.rest == other.rest and abs(self.time_ns - other.time_ns) < _STAMPS_APART_NS
@@ -69,7 +68,7 @@ class LogContents:
                 for update in next(reader.blocks(1), []):
                     for rows in _rows_of(update):
                         if (times_ns := _times_ns(rows)) is not None and times_ns[0].is_valid:
-                            rest = [column[:1].to_string() for column in map(_plain, rows.columns[1:])]
+                            rest = [_first_cell(column) for column in rows.columns[1:]]
                             self._first_row = FirstRow(times_ns[0].as_py(), repr([update.table, rest]))
         return self._first_row
 
@@ -118,8 +117,9 @@ def _rows_of(update: Update) -> Iterator[pa.RecordBatch]:
         yield from (rows for rows in update.raw_batches(numbered, Counter()) if isinstance(rows, pa.RecordBatch))
 
 
-def _plain(column: pa.Array) -> pa.Array:
-    return column[:1].dictionary_decode() if pa.types.is_dictionary(column.type) else column
+def _first_cell(column: pa.Array) -> str:
+    first = column[:1]
+    return str((first.dictionary_decode() if pa.types.is_dictionary(column.type) else first).to_string())
 
 
 def _times_ns(rows: pa.RecordBatch) -> pa.Array | None:

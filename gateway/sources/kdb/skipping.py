@@ -25,8 +25,8 @@ def wanted_rows(table: OpenTable, name: str, date: dt.date, wanted: Wanted, opti
     if wanted.symbols is None or wanted.sym_column not in table.names:
         return [range(table.rows)]
     ranges = table.rows_with(wanted.sym_column, wanted.symbols)
-    selection = options.sections.get(name)
-    has_own_clock = bool(options.time_format or (selection and (selection.timezones or selection.time_format)))
+    section = options.sections.get(name)
+    has_own_clock = bool(options.time_format or (section and (section.timezones or section.time_format)))
     time = wanted.time_column
     if wanted.span_ns is None or time not in table.names or has_own_clock:
         return ranges

@@ -17,12 +17,12 @@ import pyarrow.csv as arrow_csv
 
 from gateway.errors import TickgateError
 from gateway.kdb.types import to_text
+from gateway.sources.cells import BadValue
 from gateway.sources.roles import Roles
 from gateway.sources.source import Columns
 from gateway.sources.text.csv_layout import CsvLayout, find_layout
 from gateway.sources.text.file import TextFile
 from gateway.sources.text.types import is_price
-from gateway.sources.times import BadValue
 
 _HEAD_BYTES = 2**18
 _MOST_LINES_IN_A_CELL = 1000

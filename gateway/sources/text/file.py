@@ -73,9 +73,7 @@ class TextFile(BlockSource):
         feeds = returns = 0
         with self._location.open() as stream:
             while offset and (before := stream.read(min(offset, BLOCK_BYTES))):
-                feeds, returns, offset = (
-                    feeds + before.count(b"\n"),
-                    returns + before.count(b"\r"),
-                    offset - len(before),
-                )
+                feeds += before.count(b"\n")
+                returns += before.count(b"\r")
+                offset -= len(before)
         return f"line {(feeds or returns) + self._line_of_row(bytes(content), row) + 1}"

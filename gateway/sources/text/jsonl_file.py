@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from gateway.errors import TickgateError
 from gateway.sources.arrow_columns import to_raw
+from gateway.sources.cells import BadValue
 from gateway.sources.source import Columns
 from gateway.sources.text.file import FIRST_BLOCK_BYTES, MAX_LINE_BYTES, TextFile
-from gateway.sources.times import BadValue
 
 
 class JsonLinesFile(TextFile):
@@ -36,7 +36,7 @@ class JsonLinesFile(TextFile):
         return self._first_keys
 
     def _start(self) -> int:
-        return len(codecs.BOM_UTF8) if self._location.head(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
+        return len(codecs.BOM_UTF8) if self._location.begins_with(codecs.BOM_UTF8) else 0
 
     def _parse(self, block: memoryview, columns: Columns, tally: Counter[str]) -> pa.RecordBatch:
         content = bytes(block)

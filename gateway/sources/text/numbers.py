@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterable
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aggregations.arrow_flags import flags_of
-from gateway.sources.times import NO_VALUE, BadValue
+from gateway.sources.cells import NO_VALUE, BadValue, refuse_any
 
 _SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _PLAIN = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
@@ -32,7 +30,7 @@ def to_numbers(text: pa.Array, mark: str | None, *, whole: bool, identifiers: bo
     cells = pc.ascii_lower(pc.utf8_trim_whitespace(text))
     cells = pc.if_else(pc.is_in(cells, pa.array(NO_VALUE)), None, cells)
     if identifiers:
-        _refuse(text, pc.match_substring_regex(cells, _IDENTIFIER), "is not a number")
+        refuse_any(text, pc.match_substring_regex(cells, _IDENTIFIER), "is not a number")
     if mark == "," or not _all_match(cells, _PLAIN):
         cells = _plain(text, cells, mark)
     if whole and _all_match(cells, r"^[-+]?\d+$"):
@@ -45,7 +43,7 @@ def to_numbers(text: pa.Array, mark: str | None, *, whole: bool, identifiers: bo
 
 def _plain(text: pa.Array, cells: pa.Array, mark: str | None) -> pa.Array:
     if mark is None:
-        _refuse(
+        refuse_any(
             text,
             pc.match_substring_regex(cells, r"^[-+]?[1-9]\d{0,2},\d{3}$"),
             "could have a decimal comma or a thousands separator; save numbers as 1234.5",
@@ -54,19 +52,13 @@ def _plain(text: pa.Array, cells: pa.Array, mark: str | None) -> pa.Array:
     grouped = pc.match_substring_regex(cells, rf"^[-+]?[1-9]\d{{0,2}}({grouping}\d{{3}})+({point}\d*)?$")
     cells = pc.if_else(grouped, pc.replace_substring_regex(cells, grouping, ""), cells)
     if mark == ",":
-        _refuse(text, pc.match_substring(cells, "."), "has a decimal point, among numbers with a decimal comma")
+        refuse_any(text, pc.match_substring(cells, "."), "has a decimal point, among numbers with a decimal comma")
         cells = pc.replace_substring(cells, ",", ".")
     cells = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
     cells = pc.replace_substring_regex(cells, "^(-?)0w$", r"\1inf")  # q's infinity
-    _refuse(text, pc.invert(pc.match_substring_regex(cells, _PLAIN)), "is not a number; write numbers as 1234.5")
+    refuse_any(text, pc.invert(pc.match_substring_regex(cells, _PLAIN)), "is not a number; write numbers as 1234.5")
     return cells
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(cells, pattern), min_count=0).as_py())
-
-
-def _refuse(text: pa.Array, wrong: pa.Array, fault: str) -> None:
-    if wrong.true_count:
-        row = int(np.argmax(flags_of(wrong.fill_null(False))))
-        raise BadValue(row, text[row].as_py(), fault)

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from aggregations.arrays import from_values
 from aggregations.bars.symbols import SymbolTable
 from gateway.kdb.types import SYMBOL_TYPE, to_text
+from gateway.sources.cells import BadValue
 from gateway.sources.roles import Roles
 from gateway.sources.text.numbers import to_numbers
-from gateway.sources.times import BadValue, to_times
+from gateway.sources.times import to_times
 
 _PRICE_NAME = re.compile(r"bid|ask|open|high|low|close|mid|vwap|.*(price|px)", re.IGNORECASE)
 _WIDENING = threading.Lock()

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.sources.times import BadValue, to_times
+from gateway.sources.cells import BadValue
+from gateway.sources.times import to_times
 
 ZONELESS, UTC, SPAN = pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.duration("ns")
 
