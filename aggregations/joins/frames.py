@@ -16,7 +16,7 @@ _NAN_BITS = int(np.array(np.nan).view(np.int64))
 
 
 class Frame:
-    """An Arrow table. The other kinds override what they do otherwise."""
+    """An Arrow table. Its subclasses are the other libraries' frames."""
 
     def __init__(self, data: Any) -> None:
         self.data = data

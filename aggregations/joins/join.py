@@ -21,15 +21,7 @@ from aggregations.joins.index import Reach
 from aggregations.joins.keys import check_alike, times_of
 from aggregations.joins.plan import added_columns, free_name, key_columns
 from aggregations.joins.spec import JoinSpec
-from aggregations.joins.stamped import (
-    DATE,
-    FINAL,
-    PARTIAL,
-    SEQ,
-    Days,
-    Side,
-    flags_column,
-)
+from aggregations.joins.stamped import DATE, FINAL, PARTIAL, SEQ, Days, Side, flags_column
 
 _OUR_NAMES = (PARTIAL, FINAL, "_deleted", "_revision", "_table")
 

@@ -201,7 +201,7 @@ def _find_text_runs(offsets: NDArray[Any], text: NDArray[np.uint8], starts: Code
 
 @kernel(reads("i8"), writes("i4"))
 def find_view_runs(views: Ints, starts: Codes) -> int:
-    """The same for string views, of two words each. Long strings may be equal and yet start a new run."""
+    """As `_find_text_runs`, for string views, of two words each. Long strings may be equal and yet start a new run."""
     starts[0], count = 0, 1
     for at in range(2, len(views), 2):
         if views[at] != views[at - 2] or views[at + 1] != views[at - 1]:

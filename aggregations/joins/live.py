@@ -75,7 +75,7 @@ class LiveJoin:
             if table == join.left.table:
                 self._left_heard_ns = now_ns
         for date, rows in by_date(ticks):
-            held = self._held(date)
+            held = self._live_date(date)
             if table == join.right.table:
                 right = typed(rows, join.right_schema)
                 times = real_times(right[join.right.time])
@@ -110,7 +110,8 @@ class LiveJoin:
                 held.mark_gap(gap)
 
     def take_stale(self) -> list[Part]:
-        stale, self._stale[:] = self._stale[:], []
+        stale = self._stale.copy()
+        self._stale.clear()  # in place, since each LiveDate adds to this list
         return stale
 
     def held(self, symbol: str | None) -> pa.Table:
@@ -124,7 +125,7 @@ class LiveJoin:
             tables.append(self._joined(date, rows, Counter(), is_final=held.has_gone_out(rows)))
         return end_to_end(tables)
 
-    def _held(self, date: dt.date) -> LiveDate:
+    def _live_date(self, date: dt.date) -> LiveDate:
         if date not in self._dates:
             if len(self._dates) >= _DATES_HELD and date < max(self._dates):
                 self._stale.append(Part(date))  # its earlier ticks may have been forgotten

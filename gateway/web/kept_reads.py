@@ -87,7 +87,7 @@ class KeptReads:
         # Polars works on threads of its own, so the cost is put at the lower of two figures that do include them.
         cost_s = min(kept.took_s, time.process_time() - started_cpu_s)
         sharers = sum(other.used_s > started_s - _IN_USE_S for other in self._kept.values())
-        # The lower of the last two, since a first read also loads code and logs, and any may meet a busy moment.
+        # The lower of the last two, as any may meet a busy moment. A first read is mostly loading code and logs.
         usual_cost_s = min(cost_s, cost_s / 20 if kept.cost_s is None else kept.cost_s)
         life_s = 0.0 if kept.reading.problem else usual_cost_s * sharers / self._core_share()
         kept.cost_s = cost_s

@@ -54,7 +54,7 @@ class Market:
 
         self.lake_reads = KeptReads("the lake", core_share)
         self._memory_reads = KeptReads("the list of symbols", core_share)
-        # What a user waits for may draw on savings, and what pages repeat hardly. Only the last can hang on the lake.
+        # Pages' polls can save up almost no rest, but what a user waits for can. Only `_history` can hang on the lake.
         self._repeated, self._asked, self._history = (
             PacedReader(name, share, savings_s if has_feed else math.inf)
             for name, savings_s in (("charts", 0.1), ("searches", 120), ("history", 120))

@@ -10,6 +10,7 @@ Result = TypeVar("Result")
 
 CORE_SHARE = 0.02
 _BUSY_CORES = 0.4
+_PART_WHILE_BUSY = 0.4
 _SAMPLE_S = 0.1
 _MAX_REST_S = 3.0  # or a garbage collection, charged to whichever thread it strikes, would freeze the chart
 
@@ -30,7 +31,7 @@ class PagesShare:
         if now_s - sampled_s >= _SAMPLE_S:
             is_busy = cpu_s - sampled_cpu_s > _BUSY_CORES * (now_s - sampled_s)
             self._sample = now_s, cpu_s, is_busy
-        return CORE_SHARE * (0.4 if is_busy else 1)
+        return CORE_SHARE * (_PART_WHILE_BUSY if is_busy else 1)
 
 
 class PacedReader:

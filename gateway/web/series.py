@@ -36,7 +36,7 @@ class BarShape:
 
     @property
     def order(self) -> str:
-        """Bars by activity are numbered."""
+        """The column that orders a symbol's bars: their number if they are by activity, or else their start."""
         return "bar" if "bar" in self.definition.key else "start"
 
     @property
@@ -126,16 +126,14 @@ def latest_versions(shape: BarShape, stored: pl.DataFrame, changes: pl.DataFrame
     untouched = _count_before(shape, stored, [rows for rows in (changes, held) if rows.height])
     rows = stacked([closed, stored[untouched:], changes, still_open])
     latest = rows.lazy().unique(shape.definition.key, keep="last").filter(~_is_deleted(rows))
-    latest = latest.drop(DELETED, REVISION, strict=False).sort("date", shape.order, *shape.by)
-    return stacked([stored[:untouched], latest.collect()])
+    return stacked([stored[:untouched], in_order(shape, latest.drop(DELETED, REVISION, strict=False).collect())])
 
 
 def _count_before(shape: BarShape, stored: pl.DataFrame, others: list[pl.DataFrame]) -> int:
     """How many stored bars come before all the others, and so need no sorting again. Only for bars of one date."""
-    dates = (
-        {end for rows in (stored, *others) for end in (rows["date"].min(), rows["date"].max())} if stored.height else ()
-    )
-    if len(dates) != 1:
+    if not stored.height:
+        return 0
+    if len({end for rows in (stored, *others) for end in (rows["date"].min(), rows["date"].max())}) != 1:
         return 0
     first = min(int(rows[shape.order].to_physical().to_numpy().min()) for rows in others)
     return int(stored[shape.order].to_physical().to_numpy().searchsorted(first))
