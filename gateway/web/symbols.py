@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -54,7 +55,8 @@ class SymbolIndex:
         totals = stored if stored is not None else pl.DataFrame(schema=_TOTALS)
         totals = _summed([totals, *layers]) if layers else totals
         self._rows = totals.drop("through").rechunk()
-        self._listed = _busiest(self._rows, SYMBOLS_LISTED)
+        self._listed = _busiest(self._rows.with_row_index("place"), SYMBOLS_LISTED)
+        self._listed_places = self._listed.drop_in_place("place")
         self._lower = self._rows["sym"].str.to_lowercase()
 
     def search(self, typed: str, limit: int) -> Matches:
@@ -66,11 +68,20 @@ class SymbolIndex:
             best = _busiest(rows.filter(equals), rows.height).sort(pl.col("sym") != typed, maintain_order=True)
             for rank in (starts & ~equals, holds & ~starts):
                 if best.height < limit:
-                    best = pl.concat([best, _busiest(rows.filter(rank), limit - best.height)])
+                    best = pl.concat([best, self._busiest_of(rank, limit - best.height)])
             matching = int(holds.sum())
         else:
-            best, matching = self._listed if limit <= SYMBOLS_LISTED else _busiest(rows, limit), rows.height
+            best, matching = self._listed if limit <= SYMBOLS_LISTED else self._all_in_order, rows.height
         return Matches(next(iter(best["sym"].head(1)), None), best.head(limit).write_json(), matching, rows.height)
+
+    def _busiest_of(self, is_match: pl.Series, count: int) -> pl.DataFrame:
+        """Where many match, enough of them are among those that are in order already."""
+        listed = self._listed.filter(is_match.gather(self._listed_places))
+        return listed.head(count) if listed.height >= count else _busiest(self._rows.filter(is_match), count)
+
+    @cached_property
+    def _all_in_order(self) -> pl.DataFrame:
+        return _busiest(self._rows, self._rows.height)
 
 
 def _busiest(rows: pl.DataFrame, count: int) -> pl.DataFrame:

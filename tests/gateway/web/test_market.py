@@ -195,6 +195,7 @@ def test_only_the_symbols_that_are_listed_are_sorted(server, monkeypatch):
     sorts = note_calls(monkeypatch, pl.DataFrame, "sort")
     for query in ("limit=20", "limit=20&q=s"):
         assert [row["sym"] for row in server.get(f"{SYMBOLS}&{query}")] == busiest[:20]
+    assert [row["sym"] for row in server.get(f"{SYMBOLS}&limit=20&q=7")] == [s for s in busiest if "7" in s][:20]
     assert max(rows.height for rows, *_ in sorts) == 20
     for limit in (0, 21, 10**14):
         assert [row["sym"] for row in server.get(f"{SYMBOLS}&limit={limit}")] == busiest[:limit]
