@@ -119,7 +119,21 @@ class Derivation(Protocol):
     def gaps_shift_keys(self) -> bool:
         """Whether a missing tick changes the keys of later rows, as it does for bars that are numbered."""
 
+    @property
+    def uncorrected(self) -> Derivation:
+        """What makes the rows that go out before any correction has come. Itself, if it applies none."""
+
     def start(self, *, live: bool) -> Deriver: ...
+
+    def symbol_rows(self, ticks: int, span_ns: int) -> int:
+        """About the most rows that a batch run holds or returns for a symbol with so many ticks over so long."""
+
+    def apart(self) -> Derivation:
+        """An equal recipe, unless a symbol's rows reach as far as other symbols' ticks, as flat bars do.
+
+        Then one that can be run a symbol at a time, and whose runs tell each other how far they have got. Its rows
+        are right once every tick has been through one of its runs.
+        """
 
     def date_span_ns(self, date: dt.date) -> TimeRange | None:
         """The main input's times that can land in rows of that date. None if no other date's ticks can."""

@@ -20,6 +20,9 @@ from aggregations.errors import BarError
 
 if TYPE_CHECKING:
     from aggregations.bars.engine import BarEngine
+    from aggregations.bars.fill import FillLimits
+
+_KEYS_A_SYMBOL = 8  # a guess at how many values `by` takes, for sizing alone
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class BarDerivation:
     """Where it is true, a tick makes its bar partial."""
     stored_identity: Mapping[str, Any] | None = None
     """How an existing table spells these settings."""
+    shared_fill: FillLimits | None = None
+    """How far flat bars reach, among runs that each have only some symbols."""
 
     def __post_init__(self) -> None:
         self.spec.refuse_periods()
@@ -58,7 +63,7 @@ class BarDerivation:
     def inputs(self) -> tuple[Input, ...]:
         recipe = self._recipe
         # Flat bars reach as far as any symbol has traded, so one symbol's depend on the others.
-        symbol = None if self.spec.fill == "previous" else recipe.sym
+        symbol = None if self.spec.fill == "previous" and not self.shared_fill else recipe.sym
         extras = ["date" if self.has_times_of_day else None, self.partial_column]
         columns = tuple(dict.fromkeys([*recipe.columns, *filter(None, extras)]))
         time = None if self.has_times_of_day else recipe.time
@@ -88,8 +93,29 @@ class BarDerivation:
         """A timespan that is not its table's own time is stamped as nanoseconds after the date's midnight."""
         return bool(self.schema.field(self._recipe.time).type == pa.int64())
 
+    @property
+    def uncorrected(self) -> BarDerivation:
+        return self
+
     def start(self, *, live: bool) -> BarDeriver:
         return BarDeriver(self, self._engine(live=live))
+
+    def symbol_rows(self, ticks: int, span_ns: int) -> int:
+        spec = self.spec
+        if not spec.window:
+            return ticks
+        windows_a_tick = -(-spec.window_ns // spec.step_ns)
+        windows = span_ns // spec.step_ns + windows_a_tick + 1
+        if spec.fill == "previous":
+            bars = windows * (min(ticks, _KEYS_A_SYMBOL) if spec.by else 1)
+        else:
+            bars = ticks * windows_a_tick if spec.by else min(ticks * windows_a_tick, windows)
+        return max(bars, ticks) if spec.has_twap or self._recipe.has_row_functions else bars
+
+    def apart(self) -> BarDerivation:
+        from aggregations.bars.fill import FillLimits
+
+        return replace(self, shared_fill=FillLimits()) if self.spec.fill == "previous" else self
 
     def date_span_ns(self, date: dt.date) -> TimeRange | None:
         return self._engine().date_span_ns(date)
@@ -171,9 +197,11 @@ class BarDeriver:
         return bars
 
     def advance(self, clock_ns: int | None, now_ns: int | None = None) -> pa.Table:
+        self._share_fill()
         return self._engine.advance(clock_ns, now_ns)
 
     def flush(self) -> pa.Table:
+        self._share_fill()
         return self._engine.flush()
 
     def mark_gap(self, table: str, start_ns: int, end_ns: int) -> None:
@@ -185,6 +213,12 @@ class BarDeriver:
 
     def held(self, symbol: str | None) -> pa.Table:
         return self._engine.held_bars(symbol)
+
+    def _share_fill(self) -> None:
+        if (shared := self._derivation.shared_fill) and (own := self._engine.fill_limits):
+            for day, key in [*own.by_day().items(), *shared.by_day().items()]:
+                shared.extend(day, key)
+                own.extend(day, key)
 
     def _note_stale(self, late: pa.RecordBatch) -> None:
         derivation, times_ns = self._derivation, self._engine.times_ns(late)

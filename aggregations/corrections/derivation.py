@@ -82,11 +82,16 @@ class Corrected:
 
     @property
     def uncorrected(self) -> Derivation:
-        """What makes the rows that go out before any correction has come."""
-        return getattr(self.inner, "uncorrected", self.inner)
+        return self.inner.uncorrected
 
     def start(self, *, live: bool) -> Deriver:
         return _Live(self, live=True) if live else _Batch(self, live=False)
+
+    def symbol_rows(self, ticks: int, span_ns: int) -> int:
+        return max(ticks, self.inner.symbol_rows(ticks, span_ns))
+
+    def apart(self) -> Corrected:
+        return replace(self, inner=self.inner.apart())
 
     def date_span_ns(self, date: dt.date) -> TimeRange | None:
         return self.inner.date_span_ns(date)

@@ -47,8 +47,18 @@ class JoinDerivation(Join):
     def gaps_shift_keys(self) -> bool:
         return False
 
+    @property
+    def uncorrected(self) -> JoinDerivation:
+        return self
+
     def start(self, *, live: bool) -> Deriver:
         return LiveJoin(self) if live else BatchJoin(self)
+
+    def symbol_rows(self, ticks: int, span_ns: int) -> int:
+        return ticks
+
+    def apart(self) -> JoinDerivation:
+        return self
 
     def date_span_ns(self, date: dt.date) -> TimeRange | None:
         return None

@@ -28,6 +28,8 @@ class Wrappable(Derivation, Protocol):
     def touched(self, table: str, date: dt.date, times: TimeRange) -> list[Part]:
         """The rows, of all symbols, that a change to that input's rows of that date and those times can change."""
 
+    def apart(self) -> Wrappable: ...
+
 
 def stale_parts(inner: Wrappable, table: str, days: Days, changed: Part) -> list[Part]:
     """What `inner` gets wrong from here on, now that those rows of an input are not as it was given them."""
@@ -91,8 +93,18 @@ class Stacked:
     def gaps_shift_keys(self) -> bool:
         return self.inner.gaps_shift_keys
 
+    @property
+    def uncorrected(self) -> Stacked:
+        return self
+
     def start(self, *, live: bool) -> Deriver:
         return _StackedDeriver(self, live=live)
+
+    def symbol_rows(self, ticks: int, span_ns: int) -> int:
+        return max(ticks, self.inner.symbol_rows(ticks, span_ns))
+
+    def apart(self) -> Stacked:
+        return replace(self, inner=self.inner.apart())
 
     def date_span_ns(self, date: dt.date) -> TimeRange | None:
         return self.inner.date_span_ns(date)

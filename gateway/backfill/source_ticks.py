@@ -70,3 +70,6 @@ class SourceTicks:
 
     def read_symbols(self, wanted: Input, date: dt.date) -> Iterator[pa.Array]:
         return (ticks[wanted.symbol] for ticks in self.read(wanted, date) if wanted.symbol in ticks.schema.names)
+
+    def sorted_rows(self, wanted: Input, date: dt.date) -> int | None:
+        return None

@@ -130,7 +130,7 @@ class Mender:
         """
         date, remake, schema = plan.part.date, plan.remake, table.schema()
         others: Iterable[pa.Table] = [table.removed(date)]
-        if uncorrected := getattr(remake.derivation, "uncorrected", None):
+        if (uncorrected := remake.derivation.uncorrected) is not remake.derivation:
             before = replace(remake, derivation=uncorrected).plan(plan.part)
             others = chain(others, (made.rows for made in before.make(tuple, self._give_up.check)))
         yield from table.scan(date)

@@ -8,18 +8,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from itertools import chain
+from functools import cache, partial, reduce
+from itertools import chain, product
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aggregations.derivation import Derivation, Input, Part, TimeRange
+from aggregations.derivation import Derivation, Deriver, Input, Part, TimeRange
 from aggregations.durations import DAY_NS
 from gateway.derive.keys import without
 from gateway.derive.pushing import TableTicks, joined, push
 from gateway.derive.stored_ticks import StoredTicks
-from gateway.derive.symbol_ranges import SymbolRanges, in_large_batches, range_starts
+from gateway.derive.symbol_ranges import SymbolRanges, count_symbols, in_large_batches, in_ranges
 from gateway.tables.feed_days import FeedDays, dates_around, overlap
 from lake import Gap
 from lake.changes import FINAL
@@ -30,7 +30,8 @@ from lake.differences import differences
 PARTIAL = "partial"
 MOST_HELD_ROWS = 500_000  # past this, a date is made a range of symbols at a time
 UNCOMPARED_FACTOR = 3  # so many times more fit where there are no stored rows to compare them with
-RANGE_TICKS = 300_000
+RANGE_ROWS = 300_000
+_MOST_RANGES_READ_APART = 16  # with more, each would read mostly the symbols that share its row groups
 _STRAY_SPAN_NS = 3 * DAY_NS  # a date whose times spread wider has strays, and nothing on most days between
 _OPEN_AHEAD_NS = 60 * 10**9  # a row that starts later than this is a stray's, which the daemon never closes
 _STORED, _END_OF_DATE = "stored rows", "end of date"  # no table has these names
@@ -128,25 +129,25 @@ class Plan:
         self, stored: Callable[[], Iterable[pa.RecordBatch]] | None = None, pulse: Callable[[], object] = tuple
     ) -> Iterator[Made]:
         """In bounded memory, each with its share of the `stored` rows. `pulse` is called often, and may raise."""
-        derivation = self.remake.derivation
-        can_split = derivation.inputs[-1].symbol is not None and derivation.output.symbol is not None
         most_held_rows, stored = MOST_HELD_ROWS * (1 if stored else UNCOMPARED_FACTOR), stored or tuple
-        if made := self._make(self._ticks(pulse), most_held_rows if can_split else None):
-            yield replace(made, stored=_as_table(stored()))
-            return
-        pa.default_memory_pool().release_unused()  # of the attempt that was given up
-        with closing(SymbolRanges(range_starts(self._symbols(pulse), RANGE_TICKS))) as ranges:
-            symbols = {wanted.table: wanted.symbol for wanted in derivation.inputs}
-            symbols[_STORED] = derivation.output.symbol
-            for tag, rows in in_large_batches(chain(self._ticks(pulse), ((_STORED, rows) for rows in stored()))):
-                pulse()
-                ranges.add(tag, rows, symbols.get(tag))
-            for number in range(len(ranges)):
-                pulse()
-                made = self._make(ranges.read(number, lambda tag: tag != _STORED), None)
-                assert made is not None
-                yield replace(made, stored=_as_table(rows for _, rows in ranges.read(number, _STORED.__eq__)))
-                del made  # before the next is made
+        apart = replace(self, remake=replace(self.remake, derivation=self.remake.derivation.apart()))
+        must_rehearse = apart.remake.derivation != self.remake.derivation
+        can_split = apart.remake.main.symbol is not None and self.remake.derivation.output.symbol is not None
+        rows_by_symbol = cache(partial(apart._rows_by_symbol, pulse))
+        is_read_apart = (
+            can_split
+            and (self._sorted_ticks() or 0) > most_held_rows
+            and None not in rows_by_symbol()
+            and sum(rows_by_symbol().values()) <= _MOST_RANGES_READ_APART * RANGE_ROWS
+        )
+        # Trying all at once mostly spares a temporary file. But it says nothing of flat bars, which come at the end.
+        if not (can_split and (is_read_apart or must_rehearse) and sum(rows_by_symbol().values()) > most_held_rows):
+            if made := self._make(self._ticks(pulse), most_held_rows if can_split else None):
+                yield replace(made, stored=_as_table(stored()))
+                return
+            pa.default_memory_pool().release_unused()  # of the attempt that was given up
+        ranges = in_ranges(rows_by_symbol(), RANGE_ROWS)
+        yield from apart._make_ranges(ranges, stored(), pulse, is_read_apart=is_read_apart, must_rehearse=must_rehearse)
 
     def changes(self, made: Made, *, resend: bool = False) -> pa.Table:
         """What makes the stored rows equal these, with `_deleted`. With `resend`, equal rows are in it too."""
@@ -155,6 +156,38 @@ class Plan:
         for kept in made.still_open, self._better_informed(stored, made.rows):
             changes = without(changes, kept, key)
         return changes
+
+    def _make_ranges(
+        self,
+        ranges: list[list[str]],
+        stored: Iterable[pa.RecordBatch],
+        pulse: Callable[[], object],
+        *,
+        is_read_apart: bool,
+        must_rehearse: bool,
+    ) -> Iterator[Made]:
+        """Each range's ticks are read apart from the stored ticks, or else all are split up in a temporary file."""
+        derivation = self.remake.derivation
+        symbols = {wanted.table: wanted.symbol for wanted in derivation.inputs} | {_STORED: derivation.output.symbol}
+
+        def ticks_of(number: int) -> Iterator[TableTicks]:
+            pulse()
+            return (
+                self._ticks(pulse, frozenset(ranges[number])) if is_read_apart else split.read(number, _STORED.__ne__)
+            )
+
+        with closing(SymbolRanges(ranges)) as split:
+            to_split = chain(() if is_read_apart else self._ticks(pulse), ((_STORED, rows) for rows in stored))
+            for tag, rows in in_large_batches(to_split):
+                pulse()
+                split.add(tag, rows, symbols.get(tag))
+            for number in range(len(ranges)) if must_rehearse else ():
+                self._feed(derivation.start(live=False), ticks_of(number), None)
+            for number in range(len(ranges)):
+                made = self._make(ticks_of(number), None)
+                assert made is not None
+                yield replace(made, stored=_as_table(rows for _, rows in split.read(number, _STORED.__eq__)))
+                del made  # before the next is made
 
     def _better_informed(self, stored: pa.Table, ours: pa.Table) -> pa.Table:
         """The stored rows that were made from ticks which we lack, as by an earlier `export --no-ticks`."""
@@ -173,44 +206,67 @@ class Plan:
         is_own_date = self.part.date in self.tick_dates and ours
         return joined([whole, without(stored, ours, output.key)]) if is_own_date else stored
 
-    def _ticks(self, pulse: Callable[[], object]) -> Iterator[TableTicks]:
+    def _ticks(self, pulse: Callable[[], object], symbols: frozenset[str] | None = None) -> Iterator[TableTicks]:
         """After each date's ticks comes a batch that holds only that date."""
+        derivation, part = self.remake.derivation, self.part
         for date in self.tick_dates:
-            for wanted in self.remake.derivation.inputs:
-                for ticks in self._read(wanted, date):
+            for wanted in derivation.inputs:
+                # A whole date's own ticks are all read, so that those which make no row are counted.
+                times = None if part == Part(date) else derivation.needs(wanted.table, part)
+                for ticks in self.remake.ticks[wanted.table].read(wanted, date, times, symbols or part.symbols):
                     pulse()
                     yield wanted.table, with_columns(ticks, wanted.columns)
             yield _END_OF_DATE, pa.record_batch({DATE: [date]})
 
-    def _symbols(self, pulse: Callable[[], object]) -> Iterator[pa.Array]:
-        for date in self.tick_dates:
-            for wanted in self.remake.derivation.inputs:
-                for symbols in self.remake.ticks[wanted.table].read_symbols(wanted, date) if wanted.symbol else ():
+    def _sorted_ticks(self) -> int | None:
+        """How many ticks a whole date is made from, if they all lie by symbol."""
+        remake, inputs = self.remake, self.remake.derivation.inputs
+        if self.part != Part(self.part.date):
+            return None
+        counts = [remake.ticks[each.table].sorted_rows(each, date) for date in self.tick_dates for each in inputs]
+        return None if None in counts else sum(filter(None, counts))
+
+    def _rows_by_symbol(self, pulse: Callable[[], object]) -> dict[str | None, int]:
+        """About the most memory that making each symbol takes, in rows."""
+        remake, main = self.remake, self.remake.main
+
+        def symbols() -> Iterator[pa.Array]:
+            for date, wanted in product(self.tick_dates, remake.derivation.inputs):
+                for column in remake.ticks[wanted.table].read_symbols(wanted, date) if wanted.symbol else ():
                     pulse()
-                    yield symbols
+                    yield column
 
-    def _read(self, wanted: Input, date: dt.date) -> Iterator[pa.RecordBatch]:
-        # A whole date's own ticks are all read, so that those which make no row are counted.
-        times = None if self.part == Part(date) else self.remake.derivation.needs(wanted.table, self.part)
-        return self.remake.ticks[wanted.table].read(wanted, date, times, self.part.symbols)
+        spans = (remake.ticks[main.table].span_ns(main.time, date) if main.time else None for date in self.tick_dates)
+        span_ns = sum(min(span[1] - span[0], _STRAY_SPAN_NS) if span else DAY_NS for span in spans)
+        counts = count_symbols(symbols())
+        return {symbol: remake.derivation.symbol_rows(ticks, span_ns) for symbol, ticks in counts.items()}
 
-    def _make(self, batches: Iterable[TableTicks], most_held_rows: int | None) -> Made | None:
-        """None if it would take more memory than that."""
-        derivation, progress = self.remake.derivation, self.remake.progress
-        deriver, done, tally = derivation.start(live=False), list[pa.Table](), Counter[str]()
-        for table, (start_ns, end_ns) in self._gaps():
-            deriver.mark_gap(table, start_ns, end_ns)
-        before, done_rows = Counter[str](), 0
+    def _feed(
+        self, deriver: Deriver, batches: Iterable[TableTicks], most_held_rows: int | None
+    ) -> tuple[list[pa.Table], Counter[str]] | None:
+        """The rows so far, and the tally of the part's own date. None if it would take more memory than that."""
+        done, done_rows, tally, before = list[pa.Table](), 0, Counter[str](), Counter[str]()
         for table, ticks in batches:
             if table == _END_OF_DATE:
                 done.append(deriver.advance(None))
                 tally += deriver.tally - before if ticks[DATE][0].as_py() == self.part.date else Counter()
                 before = deriver.tally.copy()
             else:
-                done.append(push(derivation, deriver, table, ticks, None))
+                done.append(push(self.remake.derivation, deriver, table, ticks, None))
             done_rows += len(done[-1])
             if most_held_rows and deriver.held_rows + done_rows > most_held_rows:
                 return None
+        return done, tally
+
+    def _make(self, batches: Iterable[TableTicks], most_held_rows: int | None) -> Made | None:
+        """None if it would take more memory than that."""
+        derivation, progress = self.remake.derivation, self.remake.progress
+        deriver = derivation.start(live=False)
+        for table, (start_ns, end_ns) in self._gaps():
+            deriver.mark_gap(table, start_ns, end_ns)
+        if not (fed := self._feed(deriver, batches, most_held_rows)):
+            return None
+        done, tally = fed
         pa.default_memory_pool().release_unused()  # what reading left behind, before the rows are copied out
         done += [deriver.advance(progress.clock_ns)] if progress else []
         rest = deriver.flush()

@@ -11,6 +11,7 @@ from aggregations.derivation import Input, TimeRange
 from gateway.common.threads import read_ahead
 from gateway.tables.feed_days import overlap
 from lake import Lake, TickTable
+from lake.columns import SYMBOL
 
 
 class StoredTicks(Protocol):
@@ -39,6 +40,9 @@ class StoredTicks(Protocol):
 
     def read_symbols(self, wanted: Input, date: dt.date) -> Iterator[pa.Array]:
         """The symbol of each of the date's rows, in any order."""
+
+    def sorted_rows(self, wanted: Input, date: dt.date) -> int | None:
+        """How many rows the date has, if they lie by symbol, so that some symbols' are read without the others'."""
 
 
 class LakeTicks:
@@ -76,6 +80,14 @@ class LakeTicks:
     def read_symbols(self, wanted: Input, date: dt.date) -> Iterator[pa.Array]:
         if wanted.symbol and wanted.symbol in (self._table.schema() or pa.schema([])).names:
             yield from (ticks[0] for ticks in self._table.read(date, [wanted.symbol], ordered=False))
+
+    def sorted_rows(self, wanted: Input, date: dt.date) -> int | None:
+        definition, stored = self._lake.definition(self._name), self._table.schema()
+        if not (definition and stored and self.has_rows(date)):
+            return 0
+        is_by_symbol = wanted.symbol == definition.symbol and wanted.symbol in stored.names
+        is_sorted = is_by_symbol and stored.field(wanted.symbol).type == SYMBOL and self._table.is_sealed(date)
+        return self._table.row_count(date) if is_sorted else None
 
     @property
     def _table(self) -> TickTable:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +24,7 @@ def in_large_batches(batches: Iterable[Tagged]) -> Iterator[Tagged]:
             yield from ((tag, batch) for batch in rows.combine_chunks().to_batches())
 
 
-def range_starts(symbols: Iterable[pa.Array], rows_a_range: int) -> list[str]:
-    """The first symbol of each range but the first. A symbol with more rows than that gets a range of its own."""
+def count_symbols(symbols: Iterable[pa.Array]) -> dict[str | None, int]:
     import polars as pl
 
     counts = pl.DataFrame(schema={"values": pl.String, "counts": pl.Int64})
@@ -33,22 +32,29 @@ def range_starts(symbols: Iterable[pa.Array], rows_a_range: int) -> list[str]:
         tallied = pc.value_counts(column)
         more = pa.table({"values": tallied.field("values").cast(pa.string()), "counts": tallied.field("counts")})
         counts = pl.concat([counts, pl.DataFrame(more)]).group_by("values").sum()
-    starts, rows = [], 0
-    for symbol, count in counts.drop_nulls().sort("values").iter_rows():
-        if rows and rows + count > rows_a_range:
-            starts.append(symbol)
+    return dict(counts.iter_rows())
+
+
+def in_ranges(rows_by_symbol: Mapping[str | None, int], rows_a_range: int) -> list[list[str]]:
+    """The symbols in order, cut into one range or more. A symbol with more rows than that gets a range of its own."""
+    ranges: list[list[str]] = [[]]
+    rows = 0
+    for symbol in sorted(symbol for symbol in rows_by_symbol if symbol is not None):
+        if rows and rows + rows_by_symbol[symbol] > rows_a_range:
+            ranges.append([])
             rows = 0
-        rows += count
-    return starts
+        ranges[-1].append(symbol)
+        rows += rows_by_symbol[symbol]
+    return ranges
 
 
 class SymbolRanges:
     """Batches go in under a tag, and come out a range at a time, in the same order. Close it to delete the file."""
 
-    def __init__(self, starts: list[str]) -> None:
-        self._starts = starts
+    def __init__(self, ranges: list[list[str]]) -> None:
+        self._starts = [symbols[0] for symbols in ranges[1:]]
         self._file = tempfile.TemporaryFile(prefix="tickgate-")  # noqa: SIM115
-        self._places: list[list[tuple[str, pa.Schema, int, int]]] = [[] for _ in range(len(starts) + 1)]
+        self._places: list[list[tuple[str, pa.Schema, int, int]]] = [[] for _ in ranges]
 
     def __len__(self) -> int:
         return len(self._places)

@@ -23,8 +23,16 @@ class LargestTrade:
     grace_ns = 0
     gaps_shift_keys = False
 
+    uncorrected = property(lambda self: self)
+
     def start(self, *, live):
         return _Deriver(live)
+
+    def symbol_rows(self, ticks, span_ns):
+        return ticks
+
+    def apart(self):
+        return self
 
     def date_span_ns(self, date):
         return None

@@ -8,6 +8,7 @@ from aggregations import BarSpec
 from aggregations.bars.derivation import BarDerivation
 from aggregations.derivation import Part
 from gateway.backfill.results import Outcome
+from gateway.derive import remake
 from gateway.derive.pushing import joined
 from gateway.derive.remake import Progress, Remake
 from gateway.derive.stored_ticks import LakeTicks
@@ -64,6 +65,24 @@ def test_one_export_gives_the_oracles_bars(together, name):
     ticks = [Tick(*row) for row in read(together, "trade").select("time_ns", "sym", "price", "size").rows()]
     expected = sorted(tuple(bar[field] for field in FIELDS) for bar in oracle(ticks, SPECS[name], ZONE))
     assert sorted(bars_of(together, name).select(FIELDS).rows()) == expected
+
+
+@pytest.mark.parametrize("way", ["read apart", "split in a file", "from the source"])
+def test_a_symbol_at_a_time_equals_all_at_once(tmp_path, monkeypatch, way):
+    """A is made first and stops trading first, so its flat bars need the ticks of symbols that are made later."""
+    early = trades(0, 9, symbols=["A"], start_ns=HOUR_NS, step_ns=HOUR_NS // 4)
+    logs = [write_log(tmp_path, date, pa.concat_batches([early, all_day(date)])) for date in (MONDAY, TUESDAY)]
+    run(logs, tmp_path / "whole")
+    monkeypatch.setattr(remake, "MOST_HELD_ROWS", 1)
+    monkeypatch.setattr(remake, "RANGE_ROWS", 1)
+    monkeypatch.setattr(remake, "_MOST_RANGES_READ_APART", 10**6 * (way == "read apart"))
+    parts, make = [], remake.Plan.make
+    monkeypatch.setattr(remake.Plan, "make", lambda *a, **k: (parts.append(m.rows) or m for m in make(*a, **k)))
+    run(logs, tmp_path / "apart", ticks=way != "from the source", jobs=1)
+    assert {len(rows["sym"].unique()) for rows in parts} <= {0, 1} and len(parts) >= 4 * len(SPECS)
+    assert bars_of(tmp_path / "whole", "filled").filter(sym="A", trades=0).height == 10
+    for name in SPECS:
+        assert read(tmp_path / "apart", name).equals(read(tmp_path / "whole", name)), name
 
 
 @pytest.mark.parametrize("order", [(MONDAY, TUESDAY), (TUESDAY, MONDAY)])

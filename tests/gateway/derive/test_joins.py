@@ -171,12 +171,13 @@ def write_logs(folder, date=exports.MONDAY, count=200):
 def test_an_export_gives_the_same_rows_a_few_symbols_at_a_time(tmp_path, monkeypatch):
     options = write_logs(tmp_path / "logs")
     markout = {"markout": {"left": "taq", "right": "quote", "columns": ["bid"], "offset": "3s"}}
-    settings = SECTIONS | {"joins": JOINS | markout}
+    filled = {"filled": {"table": "taq", "window": "1s", "fill": "previous"}}
+    settings = SECTIONS | {"joins": JOINS | markout, "bars": SECTIONS["bars"] | filled}
     assert not exports.export(tmp_path / "logs", tmp_path / "whole", settings=settings, options=options).problems
     monkeypatch.setattr("gateway.derive.remake.MOST_HELD_ROWS", 10)
-    monkeypatch.setattr("gateway.derive.remake.RANGE_TICKS", 10)
+    monkeypatch.setattr("gateway.derive.remake.RANGE_ROWS", 10)
     assert not exports.export(tmp_path / "logs", tmp_path / "split", settings=settings, options=options).problems
-    for table in *DERIVED, "markout":
+    for table in *DERIVED, "markout", "filled":
         assert exports.read(tmp_path / "whole", table).equals(exports.read(tmp_path / "split", table)), table
     rows = exports.read(tmp_path / "split", "markout")
     assert rows["size"].to_list() == rows["bid"].to_list() == list(range(2, 201))
