@@ -19,10 +19,8 @@ from lake.keys import ABSENT, KeyIndex
 from lake.log import Log
 from lake.parquet import DataFile, Stage
 from lake.scan import read_all, scan
-from lake.table import DateSummary, Table, date_mark
-from lake.table import Span as Span
-from lake.writer import DateWriter as DateWriter
-from lake.writer import WrittenDate as WrittenDate
+from lake.table import DateSummary, Span, Table, date_mark
+from lake.writer import DateWriter, WrittenDate
 
 WRITER = "tickgate/writer"
 

@@ -16,7 +16,7 @@ from gateway.backfill.derived_plan import DerivedPlan, DerivedPlanner, InputTabl
 from gateway.backfill.other_feed import require_same_feed
 from gateway.backfill.quiet_tables import quiet_tables
 from gateway.backfill.reading import SourceTable
-from gateway.backfill.request import Request as Request
+from gateway.backfill.request import Request as Request  # documented under this module's name
 from gateway.config import TableSettings
 from gateway.errors import ConfigError, TickgateError, UsageError
 from gateway.housekeeping.lineage import stored_name, tables_of_feed

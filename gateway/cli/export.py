@@ -55,8 +55,8 @@ def export(
 ) -> None:
     """Backfill a lake with ticks and bars. Safe to run again: dates that are already there are skipped."""
     from gateway.backfill import driver
-    from gateway.backfill.plan import Request
     from gateway.backfill.progress import StderrWatcher
+    from gateway.backfill.request import Request
     from gateway.backfill.summary import export_summary
     from gateway.config import load_settings
 
