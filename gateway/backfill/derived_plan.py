@@ -14,7 +14,7 @@ from gateway.backfill.request import Request
 from gateway.config import BarSettings, TableSettings, bars_from_flag
 from gateway.derive.catalog import derivation_of, input_tables
 from gateway.errors import UsageError
-from gateway.housekeeping.lineage import inputs_of, stored_name
+from gateway.housekeeping.lineage import inputs_of
 from gateway.tables.definition import define_derived
 from lake import LakeError
 from lake.definition import TableDefinition
@@ -141,7 +141,7 @@ class DerivedPlanner:
     def _feeds_tables(self) -> Sequence[str]:
         """The "only table" is the feed's, not this run's: one table's ticks must not replace another's bars."""
         settings = self._request.settings
-        listed = [stored_name(settings, name) for name in settings.feed.tables or ()]
+        listed = [settings.stored_name(name) for name in settings.feed.tables or ()]
         return listed or sorted({*self._tables, *self._quiet, *self._lake.tick_table_names()})
 
     def _plan(self, name: str, at_hand: Mapping[str, InputTable]) -> DerivedPlan | None:

@@ -19,7 +19,7 @@ from gateway.backfill.reading import SourceTable
 from gateway.backfill.request import Request as Request  # documented under this module's name
 from gateway.config import TableSettings
 from gateway.errors import ConfigError, TickgateError, UsageError
-from gateway.housekeeping.lineage import stored_name, tables_of_feed
+from gateway.housekeeping.lineage import tables_of_feed
 from gateway.sources import Source, SourceOptions, open_sources
 from gateway.sources.source import Columns
 from gateway.tables.definition import columns_to_derive_from, define_ticks
@@ -126,7 +126,7 @@ class Planner:
         """Those of the lake's that the request is about, as far as can be told without the source."""
         settings = self._request.settings
         names = [table.name for table in tables_of_feed(self._lake.definitions(), settings) if not table.is_derived]
-        chosen = [stored_name(settings, name) for name in self._request.options.tables]
+        chosen = [settings.stored_name(name) for name in self._request.options.tables]
         return [name for name in names if name in chosen or not chosen]
 
     def with_neighbours(self, plan: TablePlan) -> SourceTable:
@@ -154,7 +154,7 @@ class Planner:
         if others := set(settings.tables).difference(tables, settings.feed.tables or (), settings.derived_tables):
             unselected = {name.lower(): name for name in tables if name not in settings.tables}
             stored = self._lake.table_names()
-            for name in sorted(name for name in others if stored_name(settings, name) not in stored):
+            for name in sorted(name for name in others if settings.stored_name(name) not in stored):
                 if meant := difflib.get_close_matches(name.lower(), unselected, n=1):
                     raise ConfigError(
                         f"tables.{name}: there is no such table; did you mean {unselected[meant[0]]}? "
@@ -179,7 +179,7 @@ class Planner:
         if not (found := source.tables()):
             raise NoRows(f"{source.name} holds no rows")
         for table in (name for name in found if options.tables or of_feed is None or name in of_feed):
-            name = stored_name(settings, table)
+            name = settings.stored_name(table)
             if tables.setdefault(name, table) != table:
                 raise ConfigError(f"{tables[name]} and {table} would both be stored as {name}: give one another `name`")
         return tables

@@ -7,7 +7,6 @@ from pathlib import Path
 import pyarrow as pa
 
 from gateway.backfill.request import Request
-from gateway.housekeeping.lineage import stored_name
 from gateway.tables.definition import columns_to_derive_from
 from gateway.tables.stamp import Stamper
 
@@ -18,7 +17,7 @@ def quiet_tables(request: Request, found: list[str]) -> dict[str, pa.Schema]:
     Only a log, read for all its tables, proves that one had no rows.
     """
     settings, options = request.settings, request.options
-    source_names = {stored_name(settings, name): name for name in settings.tables}
+    source_names = {settings.stored_name(name): name for name in settings.tables}
     named = set(settings.named_sources.values()).difference(settings.derived_tables)
     absent = {name: source_names.get(name, name) for name in named if source_names.get(name, name) not in found}
     if options.tables or not (absent and (settings.joins or settings.corrections)):

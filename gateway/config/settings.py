@@ -27,6 +27,10 @@ class Settings(DerivedSections, SinkSections):
     def selection(self, table: str) -> TableSettings:
         return self.tables.get(table, TableSettings())
 
+    def stored_name(self, table: str) -> str:
+        """A source's table, by its name in the sinks."""
+        return self.selection(table).name or table
+
     @property
     def new_table_names(self) -> dict[str, str]:
         """By the source's name, for the tables that have another in the sinks."""
@@ -35,5 +39,5 @@ class Settings(DerivedSections, SinkSections):
     def by_sink_names(self) -> Self:
         """A copy in which `selection` goes by a table's name in the sinks."""
         return self.model_copy(
-            update={"tables": {section.name or table: section for table, section in self.tables.items()}}
+            update={"tables": {self.stored_name(table): section for table, section in self.tables.items()}}
         )

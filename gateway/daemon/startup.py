@@ -36,7 +36,7 @@ def check_settings(settings: Settings) -> None:
         raise ConfigError("feed.address is missing: set it, or give --feed HOST:PORT")
     if settings.feed.timezone is None and settings.lake is None:
         raise no_timezone()
-    subscribed = [settings.new_table_names.get(table, table) for table in settings.feed.tables or ()]
+    subscribed = [settings.stored_name(table) for table in settings.feed.tables or ()]
     for setting, table in settings.named_sources.items():
         if subscribed and table not in [*subscribed, *settings.derived_tables]:
             raise ConfigError(f"{setting}: {table} is not among feed.tables; add it there")

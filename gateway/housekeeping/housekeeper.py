@@ -8,7 +8,6 @@ import time
 from gateway.common.threads import start_detached
 from gateway.config import Settings
 from gateway.housekeeping.dropping import drop_expired
-from gateway.housekeeping.lineage import stored_name
 from gateway.housekeeping.presence import RENEW_EVERY_S, Presence, Presences
 from gateway.housekeeping.refilling import Refiller
 from gateway.journal.state import ENDED, OPEN_DATE, ROUTE
@@ -41,7 +40,7 @@ class Housekeeper:
     def drop_expired(self, sealed: dt.date) -> None:
         """Applies each table's `keep`. What fails is done at the next sealing."""
         for section, selection in self._settings.tables.items():
-            name = stored_name(self._settings, section)
+            name = self._settings.stored_name(section)
             if selection.keep_days is None or name not in self._tables:
                 continue
             try:

@@ -9,11 +9,6 @@ from gateway.errors import UsageError
 from lake.definition import TableDefinition
 
 
-def stored_name(settings: Settings, table: str) -> str:
-    """A source's table, by its name in the sinks."""
-    return settings.selection(table).name or table
-
-
 def inputs_of(derived: TableDefinition, stored: Sequence[TableDefinition], settings: Settings) -> tuple[str, ...]:
     """The tick tables that a stored table is made from, the main one last. Empty if nothing says.
 
@@ -32,7 +27,7 @@ def inputs_of(derived: TableDefinition, stored: Sequence[TableDefinition], setti
 def tables_of_feed(stored: Sequence[TableDefinition], settings: Settings) -> list[TableDefinition]:
     """Leaves out those that can be told to be another feed's, in a lake that several share."""
     feed, listed = settings.feed.name, settings.feed.tables
-    names = {stored_name(settings, table) for table in listed or ()}
+    names = {settings.stored_name(table) for table in listed or ()}
     others = {
         table.name
         for table in stored

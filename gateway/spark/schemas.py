@@ -75,7 +75,7 @@ def _from_feed(settings: Settings, stored: Stored, zone: str) -> Tables:
 
 
 def _from_lake(settings: Settings, stored: Stored, zone: str) -> Tables:
-    wanted = [settings.new_table_names.get(name, name) for name in settings.feed.tables or ()]
+    wanted = [settings.stored_name(name) for name in settings.feed.tables or ()]
     settings = settings.by_sink_names()
     ticks = {
         name: define_ticks(name, table.schema, zone, settings.selection(name))
