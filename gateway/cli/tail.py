@@ -27,10 +27,10 @@ def tail(
     url: GatewayUrl = None,
 ) -> None:
     """Print a running gateway's rows as they arrive: in columns on a terminal, else as JSON lines."""
+    from gateway.cli.tail_output import Columns
     from gateway.sinks.kinesis.records import json_lines
     from gateway.web.address import find_gateway
     from gateway.web.client import Subscription
-    from gateway.web.columns import Columns
     from gateway.web.remote import fetch_report
 
     address = find_gateway(url, config)

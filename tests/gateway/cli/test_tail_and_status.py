@@ -6,7 +6,7 @@ import sys
 import pyarrow as pa
 import pytest
 
-from gateway.web.columns import Columns
+from gateway.cli.tail_output import Columns
 from tests.support.web import RunningServer, ticks
 
 

@@ -10,8 +10,8 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
+from gateway.cli.tail_output import Columns
 from gateway.web import recent, stored, symbols
-from gateway.web.columns import Columns
 from gateway.web.kept_reads import KeptReads
 from tests.support.tickerplant import wait_until
 from tests.support.web import DAY_MINUTES, OPEN_MS, RunningServer, bar, bar_table

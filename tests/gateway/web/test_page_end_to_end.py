@@ -12,8 +12,8 @@ import polars as pl
 import pyarrow as pa
 from playwright.sync_api import expect
 
+from gateway.cli.tail_output import Columns
 from gateway.web.client import subscribe
-from gateway.web.columns import Columns
 from tests.support.browser import CANDLES, PATIENCE_MS, drag, readouts
 from tests.support.exports import command, tickgate
 from tests.support.gateway import MINUTE_BARS, Gateway
