@@ -15,7 +15,7 @@ import pyarrow as pa
 from aggregations.derivation import Derivation, Deriver, Part, TimeRange
 from gateway.common.status import Status, TableStatus
 from gateway.derive.pushing import merged_by_time, push
-from gateway.derive.staleness import Distrust
+from gateway.derive.staleness import WITHHELD, Distrust
 from gateway.derive.stored_ticks import within
 from gateway.journal.entries import Entry, derived_entries
 from gateway.journal.journal import Journal
@@ -168,7 +168,7 @@ class Runner:
     def held(self, name: str, symbol: str | None) -> pa.Table | None:
         """The recent and open rows that can be trusted. None while the table is not being made.
 
-        If an open row is left out, the schema's metadata has the key `withheld`.
+        If an open row is left out, the schema's metadata has the key `WITHHELD`.
         """
         with self._lock:
             if (run := self._runs.get(name)) is None or not run.is_restored:
@@ -179,7 +179,7 @@ class Runner:
             len(trusted) < len(rows)
             and trusted[FINAL].combine_chunks().false_count < rows[FINAL].combine_chunks().false_count
         )
-        return trusted.replace_schema_metadata({"withheld": ""}) if lacks_open else trusted
+        return trusted.replace_schema_metadata({WITHHELD: b""}) if lacks_open else trusted
 
     def _saved_clock(self, name: str) -> SavedClock | None:
         saved = self._journal.get(CLOCK, name)

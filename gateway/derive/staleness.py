@@ -12,6 +12,9 @@ from aggregations.derivation import Output, Part
 from lake.changes import FINAL
 from lake.columns import DATE
 
+WITHHELD = b"withheld"
+"""A key in the metadata of held rows: an open row is left out of them, since it cannot be trusted."""
+
 _NEVER_NS, _ALWAYS_NS = -sys.maxsize, sys.maxsize
 _NEAR_NS = 60 * 10**9  # stale parts this close are made as one
 _MOST_DATES = 8

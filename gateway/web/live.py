@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 BARS = "bars"
-WITHHELD = b"withheld"
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Live:
     held: Callable[[str, str | None], pa.Table | None]
     """A derived table's recent and open rows, of one symbol or of all. None while it is not being made.
 
-    Its schema's metadata has `WITHHELD` if an open row is left out, since a correction has made it wrong.
+    Its schema's metadata has `staleness.WITHHELD` if an open row is left out, since a correction has made it wrong.
     """
 
     @classmethod

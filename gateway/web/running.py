@@ -8,7 +8,8 @@ from typing import NamedTuple
 import polars as pl
 import pyarrow as pa
 
-from gateway.web.live import WITHHELD, Live
+from gateway.derive.staleness import WITHHELD
+from gateway.web.live import Live
 from gateway.web.series import (
     BarShape,
     Stored,
