@@ -43,11 +43,7 @@ class LakeFlags:
     def options(self, settings: "Settings", tables: list[str] | None = None) -> "SourceOptions":
         """The dates, which `wants` then tells."""
         from gateway.housekeeping.yesterday import resolve_date
-        from gateway.sources.options import parse_date, source_options
+        from gateway.sources.options import source_options
 
-        # An empty one, as from a shell variable that is not set, must not come to mean all dates.
-        given = {"--date": self.date, "--from": self.first_date, "--to": self.last_date}
-        date, first, last = (
-            None if text is None else parse_date(resolve_date(text, settings), flag) for flag, text in given.items()
-        )
+        date, first, last = (resolve_date(text, settings) for text in (self.date, self.first_date, self.last_date))
         return source_options(tables or (), settings, date=date, first_date=first, last_date=last)

@@ -156,8 +156,8 @@ def source_options(
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given: dict[str, Any] = {name: value for name, value in said.items() if value is not None}
     for name, flag in (("date", "--date"), ("first_date", "--from"), ("last_date", "--to")):
-        if value := given.pop(name, None):
-            given[name] = parse_date(value, flag)
+        if name in given:  # An empty one, as from a shell variable that is not set, must not come to mean all dates.
+            given[name] = parse_date(given[name], flag)
     if "day_start" in given:
         given["day_start"] = parse_day_start(given["day_start"], "--day-start")
     if "schema" in given:

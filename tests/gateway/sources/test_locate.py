@@ -9,6 +9,7 @@ from aggregations import ohlc
 from gateway import read
 from gateway.errors import UsageError
 from gateway.sources import SourceOptions, open_sources
+from gateway.sources.options import source_options
 from lake import Lake
 from lake.files import FORMATS, DatedFiles
 from tests.support.lake_rows import BARS, DAY, revised, ticks
@@ -85,3 +86,9 @@ def test_read_says_what_it_takes(arguments, message):
 def test_dates_as_notebooks_hold_them(tmp_path, date):
     (tmp_path / "t.csv").write_text("time,size\n2024-01-28T09:30,1\n2024-01-29T09:30,2\n")
     assert read(tmp_path / "t.csv", date=date)["size"].to_pylist() == [2]
+
+
+@pytest.mark.parametrize("keyword", ["date", "first_date", "last_date"])
+def test_an_empty_date_does_not_mean_all_dates(keyword):
+    with pytest.raises(UsageError, match="'' is not a date"):
+        source_options(**{keyword: ""})
