@@ -16,6 +16,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from gateway.errors import TickgateError
+from lake.errors import summarize
 from lake.store import Store
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -150,7 +151,7 @@ class Location:
 
 
 def unreadable(name: str, error: Exception) -> TickgateError:
-    return TickgateError(f"cannot read {name}: {' '.join(str(error).split())[:300]}")
+    return TickgateError(f"cannot read {name}: {summarize(error)[:300]}")
 
 
 def _open_stored(store: Store, path: str) -> pa.NativeFile:

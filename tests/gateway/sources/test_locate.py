@@ -10,6 +10,7 @@ from gateway import read
 from gateway.errors import UsageError
 from gateway.sources import SourceOptions, open_sources
 from gateway.sources.options import source_options
+from gateway.sources.storage import unreadable
 from lake import Lake
 from lake.files import FORMATS, DatedFiles
 from tests.support.lake_rows import BARS, DAY, revised, ticks
@@ -92,3 +93,9 @@ def test_dates_as_notebooks_hold_them(tmp_path, date):
 def test_an_empty_date_does_not_mean_all_dates(keyword):
     with pytest.raises(UsageError, match="'' is not a date"):
         source_options(**{keyword: ""})
+
+
+def test_a_buckets_answer_is_left_out_of_a_failure_to_read():
+    answer = "<Error><Code>ExpiredToken</Code><Token-0>dummy-session-token</Token-0></Error>"
+    error = unreadable("s3://bucket/trade", OSError(f"400 Bad Request: {answer}"))
+    assert str(error) == "cannot read s3://bucket/trade: 400 Bad Request: ExpiredToken"
