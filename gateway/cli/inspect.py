@@ -1,7 +1,9 @@
 """`tickgate inspect`."""
 
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from gateway.config import Settings
     from gateway.inventory.lake import LakeInventory
     from gateway.sources import SourceOptions
+
+_WITH_PASSWORD = re.compile(r"\w+://[^/]*:.*@", re.DOTALL)  # an @ alone is no login: abfss://container@account
 
 Found = tuple[dict[str, Any], Iterable[str]]
 """For programs, and for people."""
@@ -56,14 +60,12 @@ def inspect(
 
 
 def _is_lake(places: list[str], options: "SourceOptions") -> bool:
-    from contextlib import suppress
-
     from lake import Lake, LakeError
 
+    if len(places) > 1 or _WITH_PASSWORD.match(places[0]):
+        return False
     with suppress(LakeError, NotADirectoryError):  # a source says better what is wrong with the place
-        return (
-            len(places) == 1 and "@" not in places[0] and bool(Lake(places[0], options.storage_options).table_names())
-        )
+        return bool(Lake(places[0], options.storage_options).table_names())
     return False
 
 

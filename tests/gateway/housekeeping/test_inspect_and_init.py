@@ -76,3 +76,9 @@ def test_a_source_gets_settings_that_export_it(site):
         said = say("init", source, *flags, "--timezone", "UTC", "--lake", name, "--config", f"{name}.toml")
         say(*said.partition("Next: tickgate ")[2].split())
         assert Lake(site.folder / name).table_names() == ["trade", "trade_1m"]
+
+
+def test_an_at_sign_in_a_lakes_place_is_no_login(site):
+    site.lake = site.folder / "ann@example.com" / "lake"
+    site.export()
+    assert json.loads(say("inspect", site.lake, "--json"))["kind"] == "lake"
