@@ -12,8 +12,8 @@ from aggregations import BarError, BarSpec
 from aggregations.derivation import Derivation
 from gateway.backfill.request import Request
 from gateway.config import BarSettings, TableSettings, bars_from_flag
-from gateway.derive.catalog import derivation_of, input_tables
-from gateway.errors import UsageError
+from gateway.derive.catalog import check_corrected_tables, derivation_of, input_tables
+from gateway.errors import ConfigError, UsageError
 from gateway.housekeeping.lineage import inputs_of
 from gateway.tables.definition import define_derived
 from lake import LakeError
@@ -53,6 +53,8 @@ class DerivedPlanner:
             update={"bars": self._flagged | settings.bars, "tables": sections | dict(tables), "feed": feed}
         )
         self._from_record: set[str] = set()
+        if settings.corrections:
+            self._check_corrections()
         self.inputs = self._asked_for()
         """The tick tables that each derived table is made from."""
 
@@ -75,9 +77,9 @@ class DerivedPlanner:
 
     def choose(self, names: Sequence[str]) -> None:
         """Keeps only these and those of `--bars`, if there are any of either."""
-        for name in set(names).difference(self._settings.derived_tables):
+        if unknown := set(names).difference(self._settings.derived_tables):
             defined = ", ".join(self._settings.derived_tables) or "none"
-            raise UsageError(f"--table {name}: the settings define no such derived table; they have {defined}")
+            raise UsageError(f"--table {min(unknown)}: the settings define no such derived table; they have {defined}")
         if chosen := {*names, *self._flagged}:
             self.inputs = {name: inputs for name, inputs in self.inputs.items() if name in chosen}
 
@@ -99,6 +101,14 @@ class DerivedPlanner:
     def _note_unknown(self, name: str) -> None:
         self._notes.append(f"{name} was not compared: give the --config that defines it")
 
+    def _check_corrections(self) -> None:
+        try:
+            check_corrected_tables(self._settings, self._feeds_tables())
+        except ConfigError as error:
+            if self._has_misnamed_table():
+                raise
+            self._notes.append(str(error))
+
     def _asked_for(self) -> dict[str, tuple[str, ...]]:
         settings, tables, inputs = self._settings, self._tables, {}
         for name in settings.derived_tables:
@@ -109,7 +119,7 @@ class DerivedPlanner:
             try:
                 needed = input_tables(settings, name, tables if name in self._flagged else self._feeds_tables())
             except UsageError as error:
-                if (name in settings.bars and settings.bars[name].table is None) or self._is_misnamed(name):
+                if self._is_misnamed(name):
                     raise
                 self._notes.append(f"{name} is left as it is, since {error}")
                 continue
@@ -120,10 +130,16 @@ class DerivedPlanner:
         return inputs
 
     def _is_misnamed(self, name: str) -> bool:
+        """Of a derived table that lacks an input. Bars that name a table which is not here wait for it."""
+        if (bars := self._settings.bars.get(name)) is None:
+            return self._has_misnamed_table()
+        if bars.table is None:
+            return True
+        return bars.table in (*self._feeds_tables(), *self._settings.joins) and self._has_misnamed_table()
+
+    def _has_misnamed_table(self) -> bool:
         """Of a join or corrections that name an unknown table. It may be no mistake: files come a table at a time."""
         settings, known = self._settings, self._feeds_tables()
-        if name in settings.bars and settings.bars[name].table not in (*known, *settings.joins):
-            return False
         named = {table for setting, table in settings.named_sources.items() if not setting.startswith("bars.")}
         unknown = named.difference(known, settings.derived_tables)
         is_whole_feed = settings.feed.tables or (len(self._tables) > 1 and not self._request.options.tables)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from aggregations import BarError
 from aggregations.derivation import Derivation
 from gateway.config import BarFlag, Settings, bars_from_flag
-from gateway.derive.catalog import derivation_of, input_tables
+from gateway.derive.catalog import check_corrected_tables, derivation_of, input_tables
 from gateway.errors import ConfigError, UsageError
 from gateway.tables.definition import columns_to_derive_from, define_derived, define_ticks
 from gateway.tables.stamp import Stamper
@@ -96,10 +96,9 @@ def _check_names(settings: Settings, ticks: list[str]) -> None:
     for name, kind in settings.derived_tables.items():
         if name in ticks:
             raise ConfigError(f"{kind}.{name}: the tickerplant has a table of that name; give the {kind} another")
+    check_corrected_tables(settings, ticks)
     known = [*ticks, *settings.derived_tables]
     named = {f"{sink}.tables": getattr(section, "tables", None) for sink, section in settings if sink != "feed"}
-    if not settings.derived_tables:  # otherwise `input_tables` checks the corrections' tables
-        named["corrections"] = list(settings.named_sources.values())
     # With feed.tables set, the others may be there for `export`.
     named["tables"] = None if settings.feed.tables else list(settings.tables)
     for setting, names in named.items():

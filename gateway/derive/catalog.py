@@ -15,12 +15,23 @@ from aggregations.columns import USUAL_NAMES
 from aggregations.derivation import Derivation
 from aggregations.joins.stamped import PARTIAL, Days, Side
 from gateway.config import Settings
-from gateway.errors import UsageError
+from gateway.errors import ConfigError, UsageError
 from gateway.tables.definition import TIMESPAN, define_ticks
 
 if TYPE_CHECKING:
     from aggregations.joins.derivation import JoinDerivation
     from aggregations.joins.stacking import Wrappable
+
+
+def check_corrected_tables(settings: Settings, tick_tables: Sequence[str]) -> None:
+    """A misspelt [corrections.NAME] would leave the trades uncorrected, and say nothing.
+
+    A table that bars or a join name too is left to `input_tables`.
+    """
+    read = {table for setting, table in settings.named_sources.items() if not setting.startswith("corrections.")}
+    for table in settings.corrections:
+        if table not in (*tick_tables, *read):
+            raise ConfigError(f"corrections.{table}: there is no table {table!r}; there are {', '.join(tick_tables)}")
 
 
 def input_tables(settings: Settings, name: str, tick_tables: Sequence[str]) -> tuple[str, ...]:
@@ -30,9 +41,7 @@ def input_tables(settings: Settings, name: str, tick_tables: Sequence[str]) -> t
     else:
         tables = list(_tables_below(settings, name if name in settings.joins else str(settings.bars[name].table)))
     tables = [settings.corrections[table].table for table in tables if table in settings.corrections] + tables
-    # A misspelt [corrections.NAME] would leave the trades uncorrected, and say nothing.
-    read = {table for setting, table in settings.named_sources.items() if not setting.startswith("corrections.")}
-    for table in (*tables, *(settings.corrections.keys() - read)):
+    for table in tables:
         if table not in tick_tables:
             setting = next(setting for setting, named in settings.named_sources.items() if named == table)
             raise UsageError(f"there is no table {table!r}, which {setting} names; there are {', '.join(tick_tables)}")

@@ -185,6 +185,23 @@ def test_an_export_gives_the_same_rows_a_few_symbols_at_a_time(tmp_path, monkeyp
     assert rows["price"][0] == 500
 
 
+@pytest.mark.parametrize("derived", [{}, {"bars": MINUTE_BARS}], ids=["nothing derived", "bars"])
+def test_an_export_refuses_corrections_of_a_misspelt_table(tmp_path, derived):
+    options, settings = write_logs(tmp_path / "logs"), derived | {"corrections": {"trades": CORRECTIONS["trade"]}}
+    with pytest.raises(ConfigError, match=r"corrections\.trades: there is no table 'trades'"):
+        exports.export(tmp_path / "logs", tmp_path / "lake", settings=settings, options=options)
+    assert not exports.log_entries(tmp_path / "lake")
+
+
+@pytest.mark.parametrize("feed", [{}, {"tables": ["trade", "fills", "cancor"]}], ids=["to come", "listed"])
+def test_corrections_of_another_table_hold_up_no_bars(tmp_path, feed):
+    exports.write_log(tmp_path / "logs", exports.MONDAY, trades(0, 10))
+    settings = {"feed": feed, "corrections": {"fills": CORRECTIONS["trade"]}}
+    report = exports.export(tmp_path / "logs", tmp_path / "lake", settings=settings, bars=["1m"])
+    assert exports.read(tmp_path / "lake", "trade_1m")["volume"].sum() == 55
+    assert any("corrections.fills" in note for note in report.notes) == (not feed)
+
+
 TAQ = {"left": "trade", "right": "quote"}
 
 
@@ -222,9 +239,9 @@ def test_settings_that_cannot_work_are_refused(sections, message):
         ),
         (
             {"joins": JOINS, "corrections": {"trades": CORRECTIONS["trade"]}},
-            "no table 'trades', which corrections.trades",
+            "corrections.trades: there is no table 'trades'",
         ),
-        ({"corrections": {"trades": CORRECTIONS["trade"]}}, "corrections: there is no table 'trades'"),
+        ({"corrections": {"trades": CORRECTIONS["trade"]}}, "corrections.trades: there is no table 'trades'"),
         (
             {"joins": JOINS, "corrections": {"trade": CORRECTIONS["trade"] | {"match": {"sym": "origSize"}}}},
             "corrections.trade: match: 'sym' holds text in one table",
