@@ -106,7 +106,8 @@ class _Run:
     def do_ticks(self, plan: TablePlan) -> None:
         self._plans[plan.name], self._outputs[plan.name] = plan, {}
         try:
-            self._outputs[plan.name] = dict(self._do_ticks(plan))
+            for date, output in self._do_ticks(plan):
+                self._outputs[plan.name][date] = output
         except Exception as error:  # the lake is out of reach, say, when a task is made
             self._finish(DateResult.failure(plan.name, None, error), 0)
 
@@ -176,7 +177,7 @@ class _Run:
         )
         # A source that has a date of the main table, and none of another, has no rows of that one then.
         complete = {
-            table: frozenset(self._done(main).keys() - (self._outputs[table].keys() - self._done(table).keys()))
+            table: frozenset(self._done(main).keys() - (self._plans[table].estimates.keys() - self._done(table)))
             for table in looked_up
             if table in self._plans
         }

@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
+from gateway.backfill.targets import DeltaTarget
 from gateway.config import load_settings
 from gateway.daemon.startup import define_tables
 from gateway.errors import ConfigError
@@ -183,6 +184,21 @@ def test_an_export_gives_the_same_rows_a_few_symbols_at_a_time(tmp_path, monkeyp
     assert rows["size"].to_list() == rows["bid"].to_list() == list(range(2, 201))
     assert rows.filter(pl.col("size") < 198).select((pl.col("quote_bid") == pl.col("bid") + 3).all()).item()
     assert rows["price"][0] == 500
+
+
+@pytest.mark.parametrize("table", ["quote", "cancor"])
+def test_rows_are_partial_if_a_table_that_they_look_up_could_not_be_exported(tmp_path, monkeypatch, table):
+    options, tick_task = write_logs(tmp_path / "logs"), DeltaTarget.tick_task
+
+    def out_of_reach(target, plan, date):
+        if plan.name == table:
+            raise OSError("out of reach")
+        return tick_task(target, plan, date)
+
+    monkeypatch.setattr(DeltaTarget, "tick_task", out_of_reach)
+    report = exports.export(tmp_path / "logs", tmp_path / "lake", settings=SECTIONS, options=options)
+    assert [problem.table for problem in report.problems] == [table]
+    assert exports.read(tmp_path / "lake", "taq")["partial"].all()
 
 
 @pytest.mark.parametrize("derived", [{}, {"bars": MINUTE_BARS}], ids=["nothing derived", "bars"])
