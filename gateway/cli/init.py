@@ -88,8 +88,9 @@ def _source_tables(places: list[str], options: "SourceOptions") -> "tuple[str, d
     from gateway.sources import open_sources
 
     found = take_source_inventory(open_sources(places, options), options)
-    for table in (table for table in found.tables if table.problem):
-        raise UsageError(str(table.problem))
+    for table in found.tables:
+        if table.problem:
+            raise UsageError(table.problem)
     if not found.tables:
         raise TickgateError(f"{found.name} holds no rows")
     return found.name, {table.name: table.columns for table in found.tables if table.columns}
