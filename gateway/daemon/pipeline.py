@@ -126,13 +126,18 @@ class Pipeline:
         """The first things that a start writes."""
         lake, feed = self._lakes.users, self._settings.feed.name
         assert feed is not None
-        update_routes(self._outbox, self._days, tables.ticks, tables.derived)
+        # The logs may still have rows of a table that the tickerplant has dropped, and catching up takes them.
+        dropped = set() if self._settings.feed.tables else set(self._journal.items(SCHEMA)).difference(tables.ticks)
+        update_routes(self._outbox, self._days, [*tables.ticks, *dropped], tables.derived)
         if lake and self._survey:
+            ticks = dict(tables.ticks)
             for name, stored in self._survey.ticks.items():
+                if name in dropped and stored.definition.feed in (None, feed):
+                    ticks[name] = stored.definition
                 if name in tables.ticks and stored.definition.feed not in (None, feed):
                     lake.retrying(partial(lake.lake.ticks(name, None).set_feed, feed), self._stop)
-            adoption = plan_adoption(self._survey, self._journal, tables.ticks, tables.derived)
-            lake.retrying(partial(adopt, adoption, lake, self._outbox, tables.ticks, self._wait_for_room), self._stop)
+            adoption = plan_adoption(self._survey, self._journal, ticks, tables.derived)
+            lake.retrying(partial(adopt, adoption, lake, self._outbox, ticks, self._wait_for_room), self._stop)
         if lake:
             lake.feed_name = feed
         self._outbox.write(

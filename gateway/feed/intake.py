@@ -1,6 +1,7 @@
 """Updates to journal entries: numbered, stamped and derived from, whether they come from the socket or the log."""
 
 import datetime as dt
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,6 +22,7 @@ from lake import Reject
 _ENTRY_BYTES = 2**25
 _UNSELECTED = "symbol_not_selected"
 _SKEW_NS = 60 * 10**9  # how far a believable time runs ahead of the wall clock
+log = logging.getLogger(__name__)
 
 
 class Intake:
@@ -74,6 +76,24 @@ class Intake:
                     raw = Unreadable("no table can have this name", "\n".join(rows_as_json(raw)))
             raw_batches.append(raw)
         return raw_batches
+
+    def declare_again(self, table: str, today: dt.date) -> bool:
+        """Adds a table that the subscription did not name, with the columns that it last had. False if it cannot."""
+        if (raw := self.tables.last_raw_schema(table)) is None:
+            return False
+        if self.tables.widens_selection(table, raw):
+            log.warning(
+                "the log of %s has rows of %s, which the tickerplant no longer has. They are passed over, since the "
+                "settings no longer say which of its symbols and columns to take; `tickgate export` can store them",
+                self.date,
+                table,
+            )
+            return False
+        self.tables.declare(table, raw)
+        self.tables.open_date(self.date, today)
+        self.positions.add(table)
+        self.tables.stamper(table).open_date(self.date, self.positions[table].day_state)
+        return True
 
     def raw_batches_of(self, update: Update) -> list[RawBatch]:
         return update.raw_batches(self.tables.raw.get(update.table, pa.schema([])), self.tables.tally(update.table))

@@ -62,6 +62,17 @@ class FeedTables:
     def log_schema(self, table: str, date: dt.date, today: dt.date) -> pa.Schema:
         return log_schema(self._journal, table, self.announced.get(table, pa.schema([])), date, today)
 
+    def last_raw_schema(self, table: str) -> pa.Schema | None:
+        """None for a table that this state folder has never followed."""
+        by_date = self._journal.by_date(RAW_SCHEMA, table)
+        return by_date[max(by_date)] if by_date else None
+
+    def widens_selection(self, table: str, raw: pa.Schema) -> bool:
+        """Whether the settings may now let through symbols or columns that were left out before."""
+        stored = self._journal.get(SCHEMA, table) or pa.schema([])
+        selected = scratch_stamper(table, self.days, self._settings.selection(table), stored).stored_names(raw)
+        return self.has_new_symbols(table) or not set(selected.values()).issubset(stored.names)
+
     def selected_symbols(self, table: str) -> list[str] | None:
         return self._settings.selection(table).symbols
 

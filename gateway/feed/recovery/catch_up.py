@@ -71,10 +71,7 @@ class CatchUp:
             if step.need is Need.GAP:
                 self._record_missing_dates(step, followed)
             elif step.need is Need.REPLAY:
-                self._leave_exported_tables(subscription)
-                self._replay_patiently(
-                    subscription, saw_the_end=is_same_plant and disconnect is Disconnect.BY_TICKERPLANT
-                )
+                self._replay_date(subscription, saw_the_end=is_same_plant and disconnect is Disconnect.BY_TICKERPLANT)
         intake.commit()
         return self._replay.walk.fork()
 
@@ -129,6 +126,17 @@ class CatchUp:
         for table in tables:
             if not self._positions[table].exported_seq or step.date != step.last_date:
                 self._positions.record_gap(table, span_ns, GapCause.NO_LOGS, f"there is no log for {dates}")
+
+    def _replay_date(self, subscription: Subscription, *, saw_the_end: bool) -> None:
+        """The logs may show rows of a table that we once followed, and that the tickerplant no longer names."""
+        self._leave_exported_tables(subscription)
+        self._replay_patiently(subscription, saw_the_end=saw_the_end)
+        if self._feed.tables or subscription.logs.is_upstream:  # then the logs have tables that are not meant for us
+            return
+        unnamed = [table for table, rows in self._replay.walk.rows.items() if rows and table not in self._positions]
+        declared = [table for table in unnamed if self._intake.declare_again(table, subscription.date)]
+        if declared:
+            self._replay_date(subscription, saw_the_end=saw_the_end)
 
     def _leave_exported_tables(self, subscription: Subscription) -> None:
         """A past date that an export stored whole may be in another order, so the log's rows must not follow it."""

@@ -7,8 +7,10 @@ import subprocess
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import tickgate
 from gateway.kdb import types
 from gateway.kdb.values import Symbol, Table, Vector
 from gateway.simulator.synthetic import SCHEMAS
@@ -27,6 +29,7 @@ from tests.support.tickerplant import (
 
 DAY = dt.timedelta(days=1)
 HOUR_NS = 3600 * 10**9
+WITH_FILLS = dict.fromkeys(["trade", "fill"], SCHEMAS["trade"])
 
 
 def assert_dates(gateway, *counts):
@@ -253,13 +256,14 @@ def test_a_certificate_may_bear_another_name(make_plant, make_gateway, tmp_path)
     gateway.start().wait_for_rows(10)
 
 
+def fill(size):
+    row = [Vector(types.TIMESPAN, [size * 10**10]), Vector(types.SYMBOL, ["AAA"]), Vector(types.LONG, [size])]
+    return [Symbol("upd"), Symbol("fill"), Table(["time", "sym", "size"], row)]
+
+
 @pytest.mark.parametrize("logged_before", [0, 3, 5])
 @pytest.mark.parametrize("is_chained", [False, True])
 def test_a_table_that_the_subscription_did_not_name_is_stored_once(plant, make_gateway, is_chained, logged_before):
-    def fill(size):
-        row = [Vector(types.TIMESPAN, [size * 10**10]), Vector(types.SYMBOL, ["AAA"]), Vector(types.LONG, [size])]
-        return [Symbol("upd"), Symbol("fill"), Table(["time", "sym", "size"], row)]
-
     followed, sizes = plant.chain() if is_chained else plant, upto(logged_before + 4)
     for size in sizes[:logged_before]:
         plant.log_raw(fill(size))
@@ -274,3 +278,73 @@ def test_a_table_that_the_subscription_did_not_name_is_stored_once(plant, make_g
         gateway.wait_until_sealed(date, "fill")
     assert sorted(gateway.sizes("fill")) == sizes
     assert gateway.delta("_gaps") is None and gateway.delta("_rejects") is None
+
+
+@pytest.mark.parametrize("sent_afterwards", [0, 2])
+def test_a_table_that_no_subscription_names_outlives_a_restart(plant, make_gateway, sent_afterwards):
+    gateway, sizes = make_gateway(plant).start().wait_until_live(), upto(4 + sent_afterwards)
+    for size in sizes[:2]:
+        plant.publish_raw(fill(size))
+    gateway.wait_for_rows(2, "fill")
+    gateway.stop()
+    for size in sizes[2:4]:
+        plant.publish_raw(fill(size))
+    gateway.start().wait_until_live()
+    for size in sizes[4:]:
+        plant.publish_raw(fill(size))
+    plant.publish("trade", trades(0, 1))
+    plant.end_of_day()
+    gateway.wait_until_sealed(DATE)
+    assert gateway.sizes("fill") == sizes
+    assert_dates(gateway, 1)
+
+
+@pytest.fixture
+def drop_table_while_away(make_plant, make_gateway):
+    """The gateway takes 5 rows of `fill` and stops. Two days' logs get 10 more, and the third day has no such table."""
+
+    def drop(**settings):
+        plant = make_plant(schemas=WITH_FILLS)
+        gateway = make_gateway(plant, **settings).start().wait_until_live()
+        plant.publish_interleaved(dict.fromkeys(WITH_FILLS, trades(0, 5)))
+        gateway.wait_for_rows(5, "fill")
+        gateway.stop()
+        for first in 5, 10:
+            plant.publish_interleaved(dict.fromkeys(WITH_FILLS, trades(first, 5)))
+            plant.end_of_day()
+        plant.crash()
+        return make_plant(date=DATE + 2 * DAY, port=plant.port), gateway
+
+    return drop
+
+
+def test_a_dropped_table_is_finished_from_the_logs_and_may_come_back(drop_table_while_away, make_plant):
+    plant, gateway = drop_table_while_away()
+    gateway.start().wait_until_sealed(DATE + DAY)
+    gateway.stop()
+    assert gateway.sizes("fill") == upto(15)
+    plant.crash()
+    make_plant(schemas=WITH_FILLS, date=plant.date, port=plant.port).publish("fill", trades(15, 5))
+    gateway.start().wait_for_rows(20, "fill")
+    assert gateway.sizes("fill") == upto(20)
+    assert_dates(gateway, 10, 5)
+
+
+def test_an_exported_date_of_a_dropped_table_is_left_as_it_is(drop_table_while_away, tmp_path):
+    _, gateway = drop_table_while_away()
+    rows = trades(10, 5, step_ns=0).take([4, 3, 2, 1, 0])  # of one time, so that they stay in this order
+    pq.write_table(pa.table(rows), path := tmp_path / "fill.parquet")
+    tickgate.export(path, lake=gateway.settings["lake"]["uri"], timezone="UTC", tables="fill", date=DATE + DAY)
+    gateway.start().wait_until_sealed(DATE + DAY)
+    gateway.stop()
+    assert gateway.sizes("fill") == [*upto(10), 15, 14, 13, 12, 11]
+    assert_dates(gateway, 10, 5)
+
+
+@pytest.mark.parametrize("selection", [{"columns": ["time", "sym", "size"]}, {"symbols": ["AAA", "BBB", "CCC"]}])
+def test_what_was_withheld_of_a_dropped_table_stays_so(drop_table_while_away, selection):
+    _, gateway = drop_table_while_away(tables={"fill": selection})
+    gateway.settings["tables"] = None  # a start refuses settings for a table that is not there
+    gateway.start().wait_until_sealed(DATE + DAY)
+    assert gateway.sizes("fill") == upto(5)
+    assert "rows of fill, which the tickerplant no longer has" in gateway.stderr
