@@ -20,7 +20,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from aggregations import sql
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of
 from aggregations.columns import shown_names
 from aggregations.errors import BarError
 from aggregations.sql import Group, Items, Node

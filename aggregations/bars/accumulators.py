@@ -6,16 +6,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aggregations.arrays import from_values
+from aggregations.arrays import allocate, from_values
 from aggregations.bars.kernels import aggregates as kernels
-from aggregations.bars.layout import Codes, Ints, Records, grown, room
+from aggregations.bars.layout import Codes, Ints, Records, grown
 from aggregations.bars.metric_plan import Inputs, Planned, is_in_words
 from aggregations.bars.tick_values import BOOL, FLOAT64, INT64, plain
 
 ALL_PASS = np.empty(0, np.bool_)
 _NO_WEIGHTS = np.empty(0)
 _SPARE_VALUES = 4096
-_GROWTH = 16  # memory that is never written costs nothing
+_GROWTH = 8  # memory that is never written costs next to nothing
 
 
 class Placed(NamedTuple):
@@ -85,7 +85,7 @@ class Accumulator:
         self._room = self.states.reshape(-1)
 
     def _results(self, bars: Bars, is_set: NDArray[np.bool_] = ALL_PASS) -> Ints:
-        results: Ints = room(len(bars.spans), np.int64)
+        results: Ints = allocate(len(bars.spans), np.int64)
         if bars.cell_and_bar is not None:
             kernels.finish(self._kind, self.states, *bars.cell_and_bar, results, is_set)
         else:
@@ -96,7 +96,7 @@ class Accumulator:
     def _gathered(self, bars: Bars) -> Ints:
         """The state of each bar."""
         width = self.states.shape[1]
-        states: Ints = room(len(bars.spans) * width, np.int64).reshape(-1, width)
+        states: Ints = allocate(len(bars.spans) * width, np.int64).reshape(-1, width)
         scratch = np.zeros((bars.most_cells + 3, width), np.int64)
         kernels.gather(self._kind, self.states, bars.order, bars.spans, scratch, states)
         return states
@@ -106,19 +106,21 @@ class Picker(Accumulator):
     """`first`, `last`, `min`, `max`, `min_by` and `max_by`. Text and the like is held as its place in `_pool`."""
 
     def __init__(self, plan: Planned) -> None:
-        super().__init__(plan, kernels.PICK_BY if plan.function.endswith("_by") else kernels.PICK)
+        kinds = {"first": kernels.PICK, "last": kernels.PICK, "min": kernels.EXTREME, "max": kernels.EXTREME}
+        super().__init__(plan, kinds.get(plan.function, kernels.PICK_BY))
+        self._ranking = plan.other_type == FLOAT64, plan.function in ("min", "min_by")
         self._pool, self._pooled = [pa.nulls(1, plan.value_type)], 1
 
     def add(self, placed: Placed, inputs: Inputs) -> None:
-        (rows, cells, times_ns), function = placed, self.plan.function
+        (rows, cells, times_ns), states = placed, self.states.reshape(-1)
         is_pooled = not is_in_words(self.plan.value_type)
         values = np.arange(self._pooled, self._pooled + len(times_ns)) if is_pooled else inputs.values
-        keys = times_ns if inputs.others is None else inputs.others
-        ranked = rows, cells, values, keys, self.plan.other_type == FLOAT64, function in ("first", "min", "min_by")
-        if self._kind == kernels.PICK_BY:
-            kernels.add_pick_by(*ranked, times_ns, self.states.reshape(-1))
+        if self._kind == kernels.EXTREME:
+            kernels.add_extreme(rows, cells, values, *self._ranking, states)
+        elif self._kind == kernels.PICK_BY:
+            kernels.add_pick_by(rows, cells, values, inputs.others, *self._ranking, times_ns, states)
         else:
-            kernels.add_pick(*ranked, function == "last", self.states.reshape(-1))
+            kernels.add_pick(rows, cells, values, times_ns, self.plan.function == "first", states)
         if is_pooled:
             held = self.states[:, kernels.VALUE]
             has_won = held[cells] == rows + np.int64(self._pooled)
@@ -132,6 +134,8 @@ class Picker(Accumulator):
     def read(self, bars: Bars) -> pa.Array:
         is_set, kind = np.ones(len(bars.spans), np.bool_), self.plan.value_type
         values = self._results(bars, is_set)
+        if self._kind == kernels.EXTREME:
+            kernels.values_of_ranks(*self._ranking, values)
         if not is_in_words(kind):
             return self._from_pool(values)
         if kind == BOOL:

@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from aggregations.arrays import allocate
 from aggregations.bars.accumulators import ALL_PASS, Accumulator, Bars, Picker, Placed, with_zeros_up_to
 from aggregations.bars.crew import Crew
 from aggregations.bars.kernels import aggregates as kernels
-from aggregations.bars.layout import EARLIEST, END, LATEST, START, Codes, Ints, Records, room
+from aggregations.bars.layout import EARLIEST, END, LATEST, START, Codes, Ints, Records
 from aggregations.bars.metric_plan import PICKING, Inputs, MetricPlan, Planned
 from aggregations.bars.output import BarColumns
 from aggregations.bars.tick_values import FLOAT64
@@ -64,8 +65,8 @@ class CellMetrics:
     def read(self, chosen: Codes, order: Codes, most_cells: int, rendered: BarColumns) -> list[pa.Array]:
         """`order` is the `chosen` cells by symbol."""
         count = rendered.count
-        spans, pairs = rendered.spans[:count], room(2 * (count + 1), np.int32).reshape(2, -1)
-        are_paired = kernels.pair_cells_with_bars(chosen, order, spans, room(self._cells, np.int32), pairs)
+        spans, pairs = rendered.spans[:count], allocate(2 * (count + 1), np.int32).reshape(2, -1)
+        are_paired = kernels.pair_cells_with_bars(chosen, order, spans, allocate(self._cells, np.int32), pairs)
         starts_ns, ends_ns = rendered.columns[START : END + 1, :count]
         cell_and_bar = (pairs[0, :count], pairs[1, :count]) if are_paired else None
         bars = Bars(order, spans, most_cells, starts_ns, ends_ns, cell_and_bar)
@@ -114,6 +115,6 @@ def _accumulator(plan: Planned) -> Accumulator:
 def _passing(placed: Placed, passes: NDArray[np.bool_] | None) -> Placed:
     if passes is None and placed.cells.min(initial=0) >= 0:
         return placed
-    rows, cells = room(2 * len(placed.rows), np.int32).reshape(2, -1)
+    rows, cells = allocate(2 * len(placed.rows), np.int32).reshape(2, -1)
     count = kernels.keep_placed(placed.rows, placed.cells, ALL_PASS if passes is None else passes, rows, cells)
     return Placed(rows[:count], cells[:count], placed.times_ns)

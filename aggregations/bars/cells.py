@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from aggregations.arrays import allocate
 from aggregations.bars import keys as composite_keys
 from aggregations.bars import layout
 from aggregations.bars.clusters import Clusters
 from aggregations.bars.crew import Crew
 from aggregations.bars.kernels.fold import DONE, NEEDS_SESSIONS, choose_rows, fold, take_codes
 from aggregations.bars.kernels.render import group_by_symbol, render
-from aggregations.bars.layout import CELL, EARLIEST, LATEST, Codes, Ints, Records, grown, room
+from aggregations.bars.layout import CELL, EARLIEST, LATEST, Codes, Ints, Records, grown
 from aggregations.bars.output import BarColumns
 from aggregations.bars.spec import BarSpec
 from aggregations.bars.symbols import SymbolTable
@@ -71,10 +72,10 @@ class CellStore:
         self.state = self._state[0]
         # Memory that is never written costs nothing, while growing copies every cell.
         capacity = min(expected_ticks, 2**25)
-        self._cells: Records = room(capacity, CELL)
-        self._owners: Codes = room(capacity, np.int32)
-        self._marks, self._has_marks = room(capacity, np.uint8), False
-        self._progress: Records = room(0 if spec.window else capacity, layout.PROGRESS)
+        self._cells: Records = allocate(capacity, CELL)
+        self._owners: Codes = allocate(capacity, np.int32)
+        self._marks, self._has_marks = allocate(capacity, np.uint8), False
+        self._progress: Records = allocate(0 if spec.window else capacity, layout.PROGRESS)
         self._heads: Records = np.empty(0, layout.HEAD)
         self._index: Codes = np.empty(0, np.int32)
         self._names: pa.StringArray | None = None
@@ -201,7 +202,7 @@ class CellStore:
     def _by_symbol(self, chosen: Codes) -> tuple[Ints, Codes, int]:
         """Where each symbol's cells end, the cells by symbol, and the most that one symbol has."""
         symbols = self.symbols.sorted_codes()
-        ends, order = np.zeros(len(symbols), np.int64), room(len(chosen), np.int32)
+        ends, order = np.zeros(len(symbols), np.int64), allocate(len(chosen), np.int32)
         return ends, order, group_by_symbol(chosen, self._owners, symbols, ends, order)
 
     def forget(self, before_key: int, finished_before_ns: int) -> None:

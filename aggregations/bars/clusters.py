@@ -7,8 +7,9 @@ no bar changes.
 
 import numpy as np
 
+from aggregations.arrays import allocate
 from aggregations.bars.kernels.clustering import cluster
-from aggregations.bars.layout import Codes, room
+from aggregations.bars.layout import Codes
 from aggregations.bars.symbols import SymbolTable
 from aggregations.bars.ticks import Ticks
 
@@ -54,7 +55,7 @@ class Clusters:
         if max(count, len(rows)) > len(self._counting):
             self._counting = np.arange(2 * max(count, len(rows)), dtype=np.int32)
         stride = len(rows) | 168  # columns a power of two apart would fall in the same cache sets
-        new_codes, columns = np.empty(len(rows), np.int32), room(3 * stride, np.int64).reshape(3, -1)
+        new_codes, columns = np.empty(len(rows), np.int32), allocate(3 * stride, np.int64).reshape(3, -1)
         numbers = ticks.times, ticks.prices.view(np.int64), ticks.sizes.view(np.int64)
         places = np.empty(len(rows) if ticks.inputs or ticks.marks is not None else 0, np.int32)
         cluster(rows, indices, codes, self._groups, *numbers, np.zeros(_GROUPS, np.int32), new_codes, places, columns)

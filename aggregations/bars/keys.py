@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aggregations.arrays import from_values, stored_values
-from aggregations.arrow_flags import validity_of
+from aggregations.arrays import from_values, stored_values, validity_of
 from aggregations.bars.layout import Codes, Ints
 from aggregations.bars.symbols import SymbolTable
 from aggregations.bars.tick_values import BOOL, INT64, STRING

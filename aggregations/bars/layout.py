@@ -11,9 +11,10 @@ Numba's cache sees a change to a record here, but not to a constant: after chang
 from typing import Any, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from numba import from_dtype, types
 from numpy.typing import DTypeLike, NDArray
+
+from aggregations.arrays import allocate
 
 Records: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[np.int64]
@@ -81,16 +82,10 @@ def writes(dtype: DTypeLike, dimensions: int = 1) -> Any:
     return types.Array(from_dtype(np.dtype(dtype)), dimensions, "C")
 
 
-def room(count: int, dtype: DTypeLike) -> Records:
-    """Like `np.empty`, but from Arrow's pool when large: it reuses pages where numpy asks for fresh ones."""
-    size = count * np.dtype(dtype).itemsize
-    return np.empty(count, dtype) if size < 2**20 else np.frombuffer(pa.allocate_buffer(size), dtype)
-
-
 def grown(array: Records, used: int, capacity: int) -> Records:
     """`array` if it has room for `capacity` items, else a copy of its first `used` with at least twice the room."""
     if capacity <= len(array):
         return array
-    larger = room(max(capacity, 2 * len(array)), array.dtype)
+    larger = allocate(max(capacity, 2 * len(array)), array.dtype)
     larger[:used].view(np.uint8)[:] = array[:used].view(np.uint8)
     return larger

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aggregations.arrays import stored_values
-from aggregations.arrow_flags import flags_of, validity_of
+from aggregations.arrays import flags_of, stored_values, validity_of
 from aggregations.bars.metrics import PARAMETERS, Aggregate
 from aggregations.bars.recipe import Recipe
 from aggregations.bars.spec import REPLACEABLE

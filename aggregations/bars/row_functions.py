@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aggregations.arrays import from_values, stored_values
-from aggregations.arrow_flags import validity_of
+from aggregations.arrays import from_values, stored_values, validity_of
 from aggregations.bars.kernels.prepare import HIGHEST, find_filled, find_increases, find_previous
 from aggregations.bars.layout import TIME_LIMIT_NS, Codes, Ints
 from aggregations.bars.symbols import SymbolTable

@@ -9,9 +9,11 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from aggregations.arrays import stored_values
 from aggregations.bars.cells import NO_FILL, CellStore, Query, named_rows
 from aggregations.bars.crew import Crew
 from aggregations.bars.fill import FillLimits
@@ -25,7 +27,8 @@ from aggregations.bars.timetable import session_zone, timetable
 ROWS_A_THREAD = 2**16
 # Every thread looks at every tick's symbol, so more than this gain little.
 _MOST_THREADS = 8
-_SAMPLE_SIZE = 2048
+_LEAST_STRIDE, _MOST_SAMPLED = 255, 2**14
+_TICKS_A_BAR = 10  # that take as long as making one does
 _FEW_SYMBOLS = 256
 
 
@@ -43,7 +46,7 @@ def table_bars(
         keys, bounds = [reader.keys(batch) for batch in batches], [None, None]
     else:
         keys = _keys_in_parallel(reader, batches, threads)
-        bounds = [None, *_symbol_quantiles(keys, ticks.num_rows, threads), None]
+        bounds = [None, *_even_bounds(reader, spec, batches, keys, threads), None]
     if watch := reader.new_watch():
         for batch, own_keys in zip(batches, keys, strict=True):
             if not watch.is_cleared:
@@ -150,12 +153,22 @@ def _keys_in_parallel(reader: TickReader, batches: list[pa.RecordBatch], threads
     return [keys for part in Crew().each(read, range(threads)) for keys in part]
 
 
-def _symbol_quantiles(pieces: list[Coded], rows: int, parts: int) -> list[pa.Scalar]:
-    """Symbols that split the ticks into parts of about equal size."""
-    stride = rows // _SAMPLE_SIZE | 1
-    samples = [names.take(indices[::stride]) for names, indices in pieces if indices is not None]
-    sample = pa.concat_arrays(samples).fill_null("").sort()
-    return [sample[len(sample) * part // parts] for part in range(1, parts)]
+def _even_bounds(
+    reader: TickReader, spec: BarSpec, batches: list[pa.RecordBatch], keys: list[Coded], parts: int
+) -> list[pa.Scalar]:
+    """Symbols that split the work into parts of about equal size. A quiet symbol makes more bars from as many ticks."""
+    stride = max(_LEAST_STRIDE, sum(map(len, batches)) // _MOST_SAMPLED) | 1
+    samples = [names.take(indices[::stride]) for names, indices in keys if indices is not None]
+    counted = pc.value_counts(pa.concat_arrays(samples).fill_null(""))
+    order = pc.sort_indices(names := counted.field("values"))
+    work = stored_values(counted.field("counts").take(order)) * stride
+    if spec.window:
+        (first, unit_ns), (last, _) = reader.times(batches[0][:1]), reader.times(batches[-1][-1:])
+        slices = abs(int(last[0]) - int(first[0])) * unit_ns // spec.step_ns
+        work += _TICKS_A_BAR * np.minimum(work, min(slices, int(work.max())))
+    done = work.cumsum() - work // 2
+    places = np.searchsorted(done, work.sum() * np.arange(1, parts) // parts).clip(max=len(names) - 1)
+    return [names[order[place].as_py()] for place in places]
 
 
 @dataclass

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from aggregations.arrays import from_values, stored_values
-from aggregations.arrow_flags import validity_of
+from aggregations.arrays import from_values, stored_values, validity_of
 from aggregations.bars.layout import LATEST, TIME_LIMIT_NS
 from aggregations.bars.terms import RowCall, Term
 from aggregations.errors import BarError

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from aggregations.arrow_flags import flags_of, validity_of
+from aggregations.arrays import flags_of, validity_of
 from aggregations.bars.keys import Coded, coded, joined, key_type
 from aggregations.bars.layout import DOUBTFUL, EARLIEST, LEFT_OUT, Codes, Ints
 from aggregations.bars.spec import BarSpec

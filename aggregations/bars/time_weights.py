@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from aggregations.arrays import allocate
 from aggregations.bars.accumulators import Accumulator, Bars, Placed, finite, with_zeros_up_to
 from aggregations.bars.kernels import aggregates as kernels
-from aggregations.bars.layout import CELL_BEFORE, EARLIEST, LATEST, Codes, Ints, Records, room
+from aggregations.bars.layout import CELL_BEFORE, EARLIEST, LATEST, Codes, Ints, Records
 from aggregations.bars.metric_plan import Inputs, Planned
 
 
@@ -29,7 +30,7 @@ class TimeWeights(Accumulator):
 
     def add(self, placed: Placed, inputs: Inputs) -> None:
         rows, cells, times_ns = placed
-        log, late = room(len(rows), kernels.LOGGED), room(len(rows), kernels.LOGGED)
+        log, late = allocate(len(rows), kernels.LOGGED), allocate(len(rows), kernels.LOGGED)
         late_count = kernels.add_time_weighted(
             rows, cells, inputs.values, times_ns, self.bounds, self.states, log, late
         )

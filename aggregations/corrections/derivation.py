@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of
 from aggregations.bars.layout import EARLIEST, LATEST
 from aggregations.corrections.rules import Rules
 from aggregations.derivation import Derivation, Deriver, Input, Output, Part, TimeRange

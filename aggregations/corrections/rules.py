@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of
 from aggregations.corrections.spec import CorrectionSpec
 from aggregations.errors import BarError
 from aggregations.expressions import Expression, check_condition, evaluate, parse_expression, result_types

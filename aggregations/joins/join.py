@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of
 from aggregations.bars.layout import EARLIEST, Ints
 from aggregations.derivation import TimeRange
 from aggregations.errors import BarError

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of
 
 NO_VALUE = ("", "0n", "0np", "0nn", "0nd", "0nt", "0nz", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "\\n")
 """How programs write a missing number or time, in lower case."""

@@ -5,8 +5,7 @@ import datetime as dt
 import numpy as np
 import pyarrow as pa
 
-from aggregations.arrays import from_values, stored_values
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of, from_values, stored_values
 from aggregations.durations import DAY_NS
 from aggregations.zones import day_offset_ns
 from gateway.sources.dating import Days

@@ -8,8 +8,7 @@ from typing import Self, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from aggregations.arrays import from_values, stored_values
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of, from_values, stored_values
 from aggregations.durations import DAY_NS
 from aggregations.zones import day_at, local_midnight_ns, utc_ns
 from gateway.errors import UsageError

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from aggregations.arrays import from_values, stored_values
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of, from_values, stored_values
 from aggregations.durations import DAY_NS, HOUR_NS
 from aggregations.zones import bounds_ns
 from gateway.errors import ConfigError

@@ -46,4 +46,13 @@ def _prefetch(_context: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.int64), generate
 
 
-prefetch = intrinsic(_prefetch)
+def _sum_overflows(_context: Any, one: Any, other: Any) -> Any:
+    """Reads the processor's own flag, for two 64-bit integers."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.extract_value(builder.sadd_with_overflow(*arguments), 1)
+
+    return types.boolean(types.int64, types.int64), generate
+
+
+prefetch, sum_overflows = intrinsic(_prefetch), intrinsic(_sum_overflows)

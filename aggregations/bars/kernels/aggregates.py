@@ -7,7 +7,7 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import helper, kernel, prefetch
+from aggregations.bars.kernels import helper, kernel, prefetch, sum_overflows
 from aggregations.bars.layout import (
     CELL,
     EARLIEST,
@@ -25,21 +25,22 @@ from aggregations.bars.layout import (
 Floats = NDArray[np.float64]
 
 # The kinds of state, and their words.
-WHOLE_SUM, FLOAT_SUM, MEAN, SPREAD, PICK, PICK_BY, TIME_WEIGHTED = range(7)
+WHOLE_SUM, FLOAT_SUM, MEAN, SPREAD, EXTREME, PICK, PICK_BY, TIME_WEIGHTED = range(8)
 TOTAL, WEIGHT = range(2)
 COUNT, AVERAGE, SQUARES = range(3)
 # A pick's RANK is unsigned, so that any beats the zero that it starts as. A PICK_BY settles ties by PICKED_NS.
+# An EXTREME, which is a min or max, has only its RANK: that gives its value too.
 RANK, VALUE, PICKED_NS = range(3)
 # A time-weighted value has the latest VALUE and its TIME, the AREA under the values from FROM_NS to UNTIL_NS, and the
 # value in force once the cell ends, which may come from an earlier cell.
 IS_SET, AREA, TIME, FROM_NS, UNTIL_NS, HAS_CARRY, CARRY, CARRY_NS = 0, *range(2, 9)
-WORDS = {WHOLE_SUM: 1, FLOAT_SUM: 1, MEAN: 2, SPREAD: 3, PICK: 2, PICK_BY: 3, TIME_WEIGHTED: 9}
+WORDS = {WHOLE_SUM: 1, FLOAT_SUM: 1, MEAN: 2, SPREAD: 3, EXTREME: 1, PICK: 2, PICK_BY: 3, TIME_WEIGHTED: 9}
 
 # For each cell: its session, within which its ticks' times are held for weighting, and its date.
 BOUNDS = np.dtype([(name, "i8") for name in ("open_ns", "close_ns", "day")], align=True)
 LOGGED = np.dtype([("time_ns", "i8"), ("value", "i8"), ("cell", "i4")], align=False)
 PASSED_OVER, NO_LATE_TICKS = -2, -1
-_CELLS_AHEAD = 24
+_CELLS_AHEAD, _BARS_AHEAD = 24, 48
 _PLACED = reads("i4"), reads("i4")
 
 
@@ -55,9 +56,7 @@ def _bits(number: float) -> int:
 
 @helper
 def _whole_sum(one: int, other: int) -> int:
-    total = one + other
-    overflowed = (total ^ one) & (total ^ other) < 0
-    return (LATEST if other > 0 else -LATEST) if overflowed else total
+    return (LATEST if other > 0 else -LATEST) if sum_overflows(one, other) else one + other
 
 
 @kernel(*_PLACED, reads("?"), writes("i4"), writes("i4"))
@@ -123,23 +122,31 @@ def _replace_if(wins: bool, states: Ints, at: np.uint64, word: int) -> None:
     states[at] ^= (states[at] ^ word) & -int64(wins)
 
 
-@kernel(*_PLACED, reads("i8"), reads("i8"), int64, int64, int64, writes("i8"))
-def add_pick(
-    rows: Codes,
-    cells: Codes,
-    values: Ints,
-    keys: Ints,
-    are_floats: int,
-    wants_lowest: int,
-    later_wins: int,
-    states: Ints,
-) -> None:
-    """Keeps the value with the highest key, or lowest. Of ties it keeps the first row's, unless `later_wins`."""
+@kernel(*_PLACED, reads("i8"), int64, int64, writes("i8"))
+def add_extreme(rows: Codes, cells: Codes, values: Ints, are_floats: int, wants_lowest: int, ranks: Ints) -> None:
+    for at in range(len(rows)):
+        cell = np.uint32(cells[at])
+        ranks[cell] = max(_rank(values[np.uint32(rows[at])], are_floats, wants_lowest), np.uint64(ranks[cell]))
+
+
+@kernel(int64, int64, writes("i8"))
+def values_of_ranks(are_floats: int, wants_lowest: int, ranks: Ints) -> None:
+    for at in range(len(ranks)):
+        key = ranks[at] ^ (EARLIEST ^ -wants_lowest)
+        ranks[at] = -key | EARLIEST if are_floats and key < 0 else key
+
+
+@kernel(*_PLACED, reads("i8"), reads("i8"), int64, writes("i8"))
+def add_pick(rows: Codes, cells: Codes, values: Ints, times_ns: Ints, wants_first: int, states: Ints) -> None:
+    """Keeps the earliest value, and of ties the first row's; or the latest, and of ties the last row's."""
     for at in range(len(rows)):
         row, state = np.uint32(rows[at]), np.uint64(np.uint32(cells[at])) * np.uint64(2)
-        rank, best = _rank(keys[row], are_floats, wants_lowest), np.uint64(states[state])
-        _replace_if(bool(rank + np.uint64(later_wins) > best), states, state + np.uint64(VALUE), values[row])
-        states[state] = max(rank, best)
+        rank, best = _rank(times_ns[row], 0, wants_first), np.uint64(states[state])
+        if wants_first:
+            _replace_if(bool(rank > best), states, state + np.uint64(VALUE), values[row])
+            states[state] = max(rank, best)
+        elif rank >= best:  # as it nearly always is
+            states[state], states[state + np.uint64(VALUE)] = rank, values[row]
 
 
 @kernel(*_PLACED, reads("i8"), reads("i8"), int64, int64, reads("i8"), writes("i8"))
@@ -153,7 +160,7 @@ def add_pick_by(
     times_ns: Ints,
     states: Ints,
 ) -> None:
-    """The same, keeping the earliest of ties."""
+    """Keeps the value with the highest key, or lowest, and the earliest of ties."""
     for at in range(len(rows)):
         row, state = np.uint32(rows[at]), np.uint64(np.uint32(cells[at])) * np.uint64(3)
         rank, best = _rank(keys[row], are_floats, wants_lowest), np.uint64(states[state])
@@ -239,7 +246,7 @@ def _merge(kind: int, early: Ints, late: Ints, both: Ints) -> None:
     elif kind in (FLOAT_SUM, MEAN):
         for word in range(len(both)):
             both[word] = _bits(_float(early[word]) + _float(late[word]))
-    elif kind in (PICK, PICK_BY):
+    elif kind in (EXTREME, PICK, PICK_BY):
         _copy(late if np.uint64(late[RANK]) > np.uint64(early[RANK]) else early, both)
     elif not early[IS_SET] or not late[IS_SET]:  # or COUNT
         _copy(early if early[IS_SET] else late, both)
@@ -315,9 +322,10 @@ def _result(kind: int, state: Ints) -> int:
 @helper
 def _finish(kind: int, states: Ints, rows: Codes, bars: Codes, results: Ints, is_set: NDArray[np.bool_]) -> None:
     for at in range(len(rows)):
+        prefetch(results, bars[np.uint64(min(at + _BARS_AHEAD, len(bars) - 1))])
         state, bar = states[np.uint32(rows[at])], np.uint32(bars[at])
         results[bar] = _result(kind, state)
-        if kind == PICK and not state[RANK]:
+        if kind in (EXTREME, PICK) and not state[RANK]:
             is_set[bar] = False
 
 
@@ -331,6 +339,8 @@ def finish(kind: int, states: Ints, rows: Codes, bars: Codes, results: Ints, is_
         _finish(MEAN, states, rows, bars, results, is_set)
     elif kind == SPREAD:
         _finish(SPREAD, states, rows, bars, results, is_set)
+    elif kind == EXTREME:
+        _finish(EXTREME, states, rows, bars, results, is_set)
     elif kind in (PICK, PICK_BY):
         _finish(PICK, states, rows, bars, results, is_set)
     else:

@@ -163,19 +163,27 @@ def _amount(measure: int, price: float, size: float) -> float:
 
 @helper
 def _fold_ordinary(
-    start: int, ticks: Columns, slice_: tuple[int, int, int], rules: Any, state: Any, tables: Tables, is_window: bool
+    start: int,
+    ticks: Columns,
+    slice_: tuple[int, int, int],
+    rules: Any,
+    state: Any,
+    tables: Tables,
+    is_window: bool,
+    is_common: bool,
 ) -> int:
     """Folds ticks from `start` on while they are in this slice and nothing is odd about them.
 
     Most are, and a loop that asks so little is faster. Returns the position of the first that is not.
+    `is_common` says that sizes are whole and symbols few, which leaves less to ask still.
     """
     rows, indices, symbols, times, unit_ns, prices, sizes, placed = ticks
     (key, first, last), (heads, cells, _, _, progress) = slice_, tables
-    version, float_sizes = state.version, rules.float_sizes
+    version, float_sizes = state.version, not is_common and rules.float_sizes != 0
     prefetch_until = len(rows) - 2 * _TICKS_AHEAD if len(heads) > _CACHED_SYMBOLS else 0
     for position in range(start, len(rows)):
         at = np.uint64(position)
-        if position < prefetch_until:
+        if not is_common and position < prefetch_until:
             prefetch(heads, symbols[np.uint32(indices[np.uint32(rows[at + np.uint64(2 * _TICKS_AHEAD)])])])
             ahead = heads[np.uint32(symbols[np.uint32(indices[np.uint32(rows[at + np.uint64(_TICKS_AHEAD)])])])]
             prefetch(cells, ahead.cell if ahead.key == key else state.cells)
@@ -275,10 +283,12 @@ def fold(
         position += 1
         if is_steady and not (len(marks) or len(floors_ns)):
             slice_ = (key, first_ns, last_ns) if unit_ns == 1 else (key, -(-first_ns // unit_ns), last_ns // unit_ns)
-            if measure == BY_TIME:  # each call is compiled for its constant
-                odd = _fold_ordinary(position, ticks, slice_, rules, state, tables, True)
+            if measure != BY_TIME:  # each call is compiled for its constants
+                odd = _fold_ordinary(position, ticks, slice_, rules, state, tables, False, False)
+            elif float_sizes or len(heads) > _CACHED_SYMBOLS:
+                odd = _fold_ordinary(position, ticks, slice_, rules, state, tables, True, False)
             else:
-                odd = _fold_ordinary(position, ticks, slice_, rules, state, tables, False)
+                odd = _fold_ordinary(position, ticks, slice_, rules, state, tables, True, True)
             position, counted = odd, counted + odd - position
             if position == len(rows):
                 break

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import helper, kernel, prefetch
+from aggregations.bars.kernels import helper, kernel, prefetch, sum_overflows
 from aggregations.bars.layout import (
     BAR,
     BOTH,
@@ -81,7 +81,7 @@ def _combine(one: Totals, other: Totals, float_sizes: int) -> Totals:
     volume = one[2] + other[2]
     if float_sizes:
         volume = _as_bits(_as_float(one[2]) + _as_float(other[2]))
-    elif (volume ^ one[2]) & (volume ^ other[2]) < 0:
+    elif sum_overflows(one[2], other[2]):
         volume = LATEST if other[2] > 0 else -LATEST
     high, low = max(one[0], other[0]), min(one[1], other[1])
     return high, low, volume, one[3] + other[3], one[4] + other[4], max(one[5], other[5])

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from aggregations.arrow_flags import flags_of
+from aggregations.arrays import flags_of
 from gateway.kdb import types
 from gateway.kdb.hdb import kernels
 from gateway.kdb.hdb.file import HdbError, HdbFile, damaged
