@@ -6,6 +6,9 @@ from dataclasses import dataclass
 FORMAT_1_CAUSES = {"the log lost its end while tickgate was away": "lost_end"}
 """By reason, for the gaps of format 1, which recorded no cause."""
 
+Span = tuple[int, int]
+"""A first and a last time, in nanoseconds since 1970."""
+
 
 @dataclass(frozen=True)
 class Reject:

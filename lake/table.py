@@ -32,6 +32,7 @@ from lake.properties import (
     to_properties,
     updated,
 )
+from lake.records import Span
 from lake.scan import ANY_SEQ, scan
 from lake.vacuum import vacuum
 from lake.writer import WrittenDate
@@ -42,9 +43,6 @@ MERGE_AT_FILES = 200
 UNMERGED_FILES = 60  # the newest of a derived table: revising a row of one would rewrite all that it was merged with
 SMALL_FILE_BYTES = 64 << 10  # larger ones wait for sealing: rewriting a row costs more than ingesting it
 VACUUM_EVERY_S = 6 * 3600
-
-Span = tuple[int, int]
-"""The first and last of some times, in nanoseconds."""
 
 
 @dataclass(frozen=True)

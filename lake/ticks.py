@@ -18,8 +18,9 @@ from lake.filters import Between
 from lake.keys import ABSENT, KeyIndex
 from lake.log import Log
 from lake.parquet import DataFile, Stage
+from lake.records import Span
 from lake.scan import read_all, scan
-from lake.table import DateSummary, Span, Table, date_mark
+from lake.table import DateSummary, Table, date_mark
 from lake.writer import DateWriter, WrittenDate
 
 WRITER = "tickgate/writer"

@@ -17,7 +17,7 @@ from gateway.errors import TickgateError
 from gateway.sources import Source, SourceOptions
 from gateway.tables.raw_batches import RawBatch
 from gateway.tables.stamp import Stamper
-from lake.table import Span
+from lake.records import Span
 
 # Rejects wait in memory for their date's commit. Past these, the cause is a wrong schema, not a few bad rows.
 MOST_REJECTS = 100_000

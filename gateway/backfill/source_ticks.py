@@ -11,7 +11,7 @@ from gateway.backfill.reading import Reading, SourceTable
 from gateway.backfill.results import EXPECTED_ERRORS
 from gateway.derive.stored_ticks import within
 from gateway.tables.feed_days import FeedDays, overlap
-from lake.table import Span
+from lake.records import Span
 
 
 class SourceTicks:

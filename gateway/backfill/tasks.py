@@ -11,7 +11,7 @@ from gateway.backfill.results import EXPECTED_ERRORS, DateResult, Outcome
 from gateway.common.threads import read_ahead
 from lake import Lake
 from lake.files import DatedFiles
-from lake.table import Span
+from lake.records import Span
 from lake.writer import DateWriter, WrittenDate
 
 REPLACE_HINT = "give --replace to overwrite it"
