@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from gateway.common.passwords import without_password
 from gateway.errors import TickgateError, UsageError
 from gateway.sources.blocks import BlockSource
+from gateway.sources.copies import Copies
 from gateway.sources.joined import JoinedSource
 from gateway.sources.options import SourceOptions
 from gateway.sources.roles import are_stored_bars
@@ -86,6 +87,7 @@ class _Finder:
         self.notes: list[str] = []
         self._has_csv = self._has_text = False
         self._seen: set[str] = set()
+        self._copies = Copies()
         self._text_types: dict[str, TextTypes] = {}
         self._widest: dict[str, tuple[set[str], Location]] = {}  # by table, the file with the most columns
 
@@ -232,9 +234,9 @@ class _Finder:
         for location in locations:
             exported = None if location.member else _EXPORTED_FILE.fullmatch(location.path)
             table = exported[1] if exported else self._options.file_table
-            names = self._add_file(location, table)
+            added, names = len(self._parts), self._add_file(location, table)
             if exported and are_stored_bars(names) and table not in self._options.tables:
-                self._parts.pop()  # As in a lake, bars are derived, and no ticks.
+                del self._parts[added:]  # As in a lake, bars are derived, and no ticks.
             else:
                 self._require_one_table(table, names, location)
 
@@ -278,7 +280,12 @@ class _Finder:
 
             self._has_csv = True
             file = CsvFile(location, table, self._options, self._types_of(table))
-        self._parts.append(file)
+        # Two files of one row each can be alike by chance.
+        original = self._copies.original_of(location, table)
+        if original and sum(file.estimate_rows(table, date) for date in file.dates(table)) > 1:
+            self.notes.append(f"{location} is a copy of {original}, and was left out")
+        else:
+            self._parts.append(file)
         return {name.lower() for name in file.names()}
 
     def _types_of(self, table: str) -> "TextTypes":

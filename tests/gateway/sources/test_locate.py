@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -99,3 +100,28 @@ def test_a_buckets_answer_is_left_out_of_a_failure_to_read():
     answer = "<Error><Code>ExpiredToken</Code><Token-0>dummy-session-token</Token-0></Error>"
     error = unreadable("s3://bucket/trade", OSError(f"400 Bad Request: {answer}"))
     assert str(error) == "cannot read s3://bucket/trade: 400 Bad Request: ExpiredToken"
+
+
+_LONG_CSV = "time,price,size\n" + "09:30:00,1.5,1\n" * 5_000  # longer than the beginnings that are compared first
+
+
+@pytest.mark.parametrize(
+    ("other", "content", "volume"),
+    [
+        ("sym=A/t_20240102 (1).csv", _LONG_CSV, 5_000),
+        ("sym=A/t_20240102_again.csv.gz", _LONG_CSV, 5_000),
+        ("sym=A/t_20240102_later.csv", _LONG_CSV[:-2] + "2\n", 10_001),
+        ("sym=A/t_20240103.csv", _LONG_CSV, 10_000),
+        ("sym=B/t_20240102.csv", _LONG_CSV, 10_000),
+    ],
+    ids=["copy", "compressed copy", "other end", "other date", "other symbol"],
+)
+def test_a_copy_of_a_file_is_read_once(tmp_path, other, content, volume):
+    for name, text in ("sym=A/t_20240102.csv", _LONG_CSV), (other, content):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        with pa.output_stream(tmp_path / name) as file:
+            file.write(text.encode())
+    source = open_sources([tmp_path], SourceOptions(timezone="UTC"))
+    (table,) = source.tables()
+    batches = [batch for date in source.dates(table) for batch in source.read(table, date, Counter())]
+    assert sum(sum(batch["size"].to_pylist()) for batch in batches) == volume
