@@ -1,6 +1,5 @@
 """Tables that a join or its corrections look up, and that a day's log never names because they had no rows."""
 
-import datetime as dt
 from collections import Counter
 from pathlib import Path
 
@@ -42,6 +41,6 @@ def _columns(request: Request, name: str, source_name: str) -> pa.Schema | None:
     stored = request.lake.ticks(name, None).schema() if request.is_delta else None
     for raw in GivenSchemas(options.schema).orders(source_name)[:1] if options.schema else ():
         stamper = Stamper(source_name, options.timezone or "UTC", options.selection(source_name), stored, Counter())
-        stamper.stamp(pa.RecordBatch.from_pylist([], raw), dt.date(2000, 1, 1), 0)
+        stamper.learn_columns(raw)
         return columns_to_derive_from(stamper, raw)
     return stored

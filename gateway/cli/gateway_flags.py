@@ -43,9 +43,9 @@ class GatewayFlags(StoredBarFlags):
 
     def settings(self, config: Path | None) -> "Settings":
         """These flags over `config`, or else over ./tickgate.toml."""
-        from gateway.config import DEFAULT_CONFIG, load_settings
+        from gateway.config import DEFAULT_CONFIG, default_config, load_settings
 
-        config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
+        config = config or default_config()
         if config is None and self.feed is None and "TICKGATE_FEED__ADDRESS" not in os.environ:
             raise UsageError(f"there is no {DEFAULT_CONFIG} here: name a settings file, or give --feed HOST:PORT")
         overrides: dict[str, Any] = {

@@ -40,12 +40,12 @@ def inspect(
     flags: SourceFlags,
 ) -> None:
     """Show what a lake, a source or a tickerplant holds: tables, columns, dates and rows. It reads little."""
-    from gateway.config import DEFAULT_CONFIG, load_settings
+    from gateway.config import default_config, load_settings
 
     places = [*(what or ()), *filter(None, [lake])]
     if places and feed:
         raise UsageError("give a lake, a source or --feed, and only one of them")
-    config = flags.config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() and not (places or feed) else None)
+    config = flags.config or (None if places or feed else default_config())
     settings = load_settings(config, {"feed": {"address": feed, "log_dir": log_dir, "timezone": flags.timezone}})
     options = flags.options(settings)
     if feed:

@@ -31,10 +31,10 @@ class LakeFlags:
         return any(text is not None for text in (self.date, self.first_date, self.last_date))
 
     def open(self, **overrides: Any) -> "tuple[Settings, LakeSettings, Lake]":
-        from gateway.config import DEFAULT_CONFIG, load_settings
+        from gateway.config import default_config, load_settings
         from gateway.inventory.lake import open_lake
 
-        config = self.config or (DEFAULT_CONFIG if self.lake is None and DEFAULT_CONFIG.exists() else None)
+        config = self.config or (default_config() if self.lake is None else None)
         settings = load_settings(config, {"lake": {"uri": self.lake}, **overrides})
         if settings.lake is None:
             raise UsageError("give the lake, as --lake URI or under [lake] in --config")

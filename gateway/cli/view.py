@@ -21,9 +21,9 @@ def view(
     ] = None,
 ) -> None:
     """Browse a lake's bars, dates, gaps and rejects, with no tickerplant. It writes nothing."""
-    from gateway.config import DEFAULT_CONFIG, load_settings
+    from gateway.config import default_config, load_settings
 
-    config = config or (DEFAULT_CONFIG if lake is None and DEFAULT_CONFIG.exists() else None)
+    config = config or (default_config() if lake is None else None)
     settings = load_settings(config, {"lake": {"uri": lake}, "http": {"listen": listen}})
     if settings.lake is None:
         raise UsageError("name a lake, as in: tickgate view s3://bucket/market")

@@ -2,7 +2,7 @@
 
 from gateway.config.bars import BarFlag, BarSettings, bars_from_flag
 from gateway.config.feed import UNIX_PREFIX, FeedSettings
-from gateway.config.loading import DEFAULT_CONFIG, load_settings
+from gateway.config.loading import DEFAULT_CONFIG, default_config, load_settings
 from gateway.config.section import is_table_name, split_address
 from gateway.config.settings import HttpSettings, Settings
 from gateway.config.sinks import KinesisSettings, LakeSettings, check_stream_name
@@ -21,6 +21,7 @@ __all__ = [
     "TableSettings",
     "bars_from_flag",
     "check_stream_name",
+    "default_config",
     "is_table_name",
     "load_settings",
     "split_address",

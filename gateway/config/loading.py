@@ -15,6 +15,11 @@ from gateway.errors import ConfigError
 DEFAULT_CONFIG = Path("tickgate.toml")
 
 
+def default_config() -> Path | None:
+    """The settings file that a command falls back on, if the working folder has one."""
+    return DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None
+
+
 def load_settings(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Reads `path`, if given. `overrides` is shaped like the file; its None values are ignored."""
     given = _merged(_merged(_read_file(path) if path else {}, _read_environment()), overrides or {})

@@ -1,6 +1,5 @@
 """What must hold before the daemon takes its first tick, and the tables that follow. `tickgate check` asks the same."""
 
-import datetime as dt
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -76,7 +75,7 @@ def define_tables(
     for name, raw in raw_schemas.items():
         stamper = Stamper(name, timezone, settings.selection(name), stored_schema(name), Counter())
         stamper.check_selection(raw.names)
-        stamper.stamp(pa.RecordBatch.from_pylist([], raw), dt.date(2000, 1, 1), 0)
+        stamper.learn_columns(raw)
         ticks[name] = define_ticks(name, stamper.schema, timezone, settings.selection(name), settings.feed.name)
         columns[name] = columns_to_derive_from(stamper, raw)
     for name, kind in settings.derived_tables.items():

@@ -47,7 +47,7 @@ class FeedTables:
             selection, days = self._settings.selection(table), self.days
             self._stampers[table] = Stamper(table, days.timezone, selection, stored, tally, day_start=days.day_start)
         self._stampers[table].check_selection(raw.names)
-        self._stampers[table].stamp(pa.RecordBatch.from_pylist([], raw), dt.date(2000, 1, 1), 0)
+        self._stampers[table].learn_columns(raw)
         self.definition(table)
 
     def open_date(self, date: dt.date, today: dt.date) -> None:

@@ -156,8 +156,7 @@ class _Reader:
         return Stamper(self._table, options.timezone, selection, None, tally, day_start=options.day_start)
 
     def _learn_columns(self, stamper: Stamper) -> pa.Schema:
-        no_rows = pa.RecordBatch.from_pylist([], self._source.schema(self._table))
-        return stamper.stamp(no_rows, dt.date(2000, 1, 1), 0).schema
+        return stamper.learn_columns(self._source.schema(self._table))
 
 
 def _open(source: Any, options: SourceOptions) -> tuple[Source, str]:

@@ -27,6 +27,7 @@ from lake.conversion import convert, is_text, is_untyped, with_items
 from lake.nanoseconds import SUFFIX
 
 WITHHELD = "(withheld: it may hold a column that is left out)"
+_ANY_DATE = dt.date(2000, 1, 1)
 _OUR_NAMES = {DATE, SEQ, "_table"}
 
 
@@ -139,6 +140,10 @@ class Stamper:
         arrays = [columns[f.name] if f.name in columns else pa.nulls(len(seqs), f.type) for f in schema]
         stamped = pa.RecordBatch.from_arrays(arrays, schema=schema)
         return self._without_unfit(stamped, raw_batch.select(list(names)), unfit, date) if unfit else stamped
+
+    def learn_columns(self, raw: pa.Schema) -> pa.Schema:
+        """Settles the stored columns before any row has come, and gives them."""
+        return self.stamp(pa.RecordBatch.from_pylist([], raw), _ANY_DATE, 0).schema
 
     def check_selection(self, source_names: Sequence[str]) -> None:
         """A misspelt name would silently leave its column out, or as it was."""

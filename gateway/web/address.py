@@ -27,9 +27,9 @@ def find_gateway(url: str | None = None, config: Path | str | None = None, token
     if url and not config:
         found = Address(_checked_url(url), os.environ.get("TICKGATE_HTTP__TOKEN", ""))
     else:
-        from gateway.config import DEFAULT_CONFIG, load_settings, split_address
+        from gateway.config import default_config, load_settings, split_address
 
-        http = load_settings(Path(config) if config else DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None).http
+        http = load_settings(Path(config) if config else default_config()).http
         host, port = split_address(http.listen)
         if not url and not port:
             raise UsageError("http.listen takes any free port, so give the URL that the gateway printed, with --url")
