@@ -33,13 +33,11 @@ def hurry() -> None:
 def load_kernels_without_compiler() -> None:
     """Before Numba looks in its cache it sets up its whole compiler, which is a quarter of a short command's time.
 
-    Our compiled kernels need only its memory runtime. If one is not in the cache, compiling it sets up the rest.
+    Our kernels need none of it, since they allocate nothing. If one is not in the cache, compiling it sets it all up.
     """
     from numba.core.caching import Cache
-    from numba.core.runtime import rtsys
 
     def load_overload(cache: Any, signature: Any, target_context: Any) -> Any:
-        rtsys.initialize(target_context)
         with cache._guard_against_spurious_io_errors():
             return cache._load_overload(signature, target_context)
 
