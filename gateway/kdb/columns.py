@@ -1,13 +1,14 @@
 """One column of a scanned run, as Arrow."""
 
 from collections import Counter
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 
 from aggregations.arrays import allocate, from_values
 from gateway.kdb import kernels, types, values
-from gateway.kdb.kernels import COUNT, MIXED, NESTED, OFFSET, QTYPE, Bytes, Ints
+from gateway.kdb.kernels import COUNT, MIXED, NESTED, OFFSET, QTYPE, Bytes, Cells, Ints
 
 _FIRST_GUESS_SYMBOLS = 2**14
 
@@ -27,6 +28,22 @@ def build_column(buffer: Bytes, kind: int, spans: Ints, tally: Counter[str]) -> 
     ]
     grouped_order = np.argsort(np.repeat(qtypes, counts), kind="stable")
     return pa.concat_arrays(parts).take(np.argsort(grouped_order))
+
+
+def fixed_columns(
+    buffer: Bytes, messages: Ints, cells: Cells, first: int, kinds: list[int], rows: int, tally: Counter[str]
+) -> dict[int, pa.Array]:
+    """By their places, a run's columns of fixed-width items. Empty unless every message has the same types."""
+    dtypes = {place: types.DTYPES[kind] for place, kind in enumerate(kinds) if kind in types.DTYPES}
+    starts = [0, *accumulate(-(-rows * dtype.itemsize // 64) * 64 for dtype in dtypes.values())]
+    wanted = np.array([(place, kinds[place], start) for place, start in zip(dtypes, starts, strict=False)], np.int64)
+    out = allocate(starts[-1])
+    if not (dtypes and kernels.gather_fixed(buffer, messages, cells, first, wanted, out)):
+        return {}
+    return {
+        place: types.to_arrow(kinds[place], np.frombuffer(out, dtype, rows, start), tally)
+        for (place, dtype), start in zip(dtypes.items(), starts, strict=False)
+    }
 
 
 def _flat(buffer: Bytes, qtype: int, offsets: Ints, counts: Ints, tally: Counter[str]) -> pa.Array:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from aggregations.arrays import allocate
 from gateway.errors import UsageError
 from gateway.kdb import kernels, types, values
-from gateway.kdb.columns import build_column
+from gateway.kdb.columns import build_column, fixed_columns
 from gateway.kdb.kernels import Bytes, Cells, Ints
 from gateway.kdb.limits import MAX_COLUMNS, MAX_MESSAGE_BYTES
 from gateway.kdb.values import HEADER_BYTES, LIST_HEADER_BYTES, Dictionary, MalformedError, Symbol, Table, Vector
@@ -253,11 +253,12 @@ class _Run:
         spans = allocate(len(kernels.SPAN_FIELDS) * self.num_rows, np.int32).reshape(-1, self.num_rows)
         kinds = self.kinds[self.run[kernels.KINDS] :][: self.num_columns].tolist()
         first = self.run[kernels.FIRST]
-        arrays = []
+        arrays = fixed_columns(self.buffer, self.messages, self.cells, first, kinds, self.num_rows, tally)
         for column, kind in enumerate(kinds):
-            found = kernels.find_spans(self.buffer, self.messages, self.cells, first, column, kind, spans)
-            arrays.append(build_column(self.buffer, kind, spans[:, :found], tally))
-        return arrays
+            if column not in arrays:
+                found = kernels.find_spans(self.buffer, self.messages, self.cells, first, column, kind, spans)
+                arrays[column] = build_column(self.buffer, kind, spans[:, :found], tally)
+        return [arrays[column] for column in range(len(kinds))]
 
     def _each_message(self) -> Iterator["_Run"]:
         index = self.run[kernels.FIRST]

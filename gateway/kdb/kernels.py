@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from aggregations.bars.kernels import prefetch
 from gateway.common.compiled import inlined, kernel
 from gateway.kdb.limits import MAX_COLUMNS, MAX_MESSAGE_BYTES
 from gateway.kdb.types import (
@@ -55,6 +56,7 @@ _MOST_REPEATED_ATOMS = 16  # or a small message could stand for a huge table
 _MOST_CALL_ITEMS = 8  # a function, a table, its data, and what a site logs beside them
 _IPC_HEADER_BYTES = 8
 _SEARCHED_SPAN = 512
+_BYTES_AHEAD = 2048
 _LOW_BITS, _ONES, _MIX = np.uint64(0x7F7F7F7F7F7F7F7F), np.uint64(0x0101010101010101), np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -351,6 +353,7 @@ def whole_frames(buffer: Bytes, most: int) -> int:
     """Where the first `most` IPC messages end, or as many as are whole."""
     at = 0
     for _ in range(most):
+        prefetch(buffer, at + _BYTES_AHEAD)
         end = _frame_end(buffer, at)
         if end < 0:
             break
@@ -371,6 +374,8 @@ def scan(
     while seen < len(starts) and kept < len(messages) and run_count < len(runs):
         if cell_count + MAX_COLUMNS > len(cells) or kind_count + MAX_COLUMNS > len(kinds):
             break
+        prefetch(buffer, at + _BYTES_AHEAD)
+        prefetch(buffer, at + _BYTES_AHEAD + 64)
         body, end = (at + 8, _frame_end(buffer, at)) if framed else (at, len(buffer))
         if end < 0:
             return at, seen, run_count, end
@@ -535,6 +540,34 @@ def gather(buffer: Bytes, offsets: Ints, counts: Ints, width: int, out: Bytes) -
         filled += size
 
 
+@kernel
+def gather_fixed(buffer: Bytes, messages: Ints, cells: Cells, message: int, wanted: Cells, out: Bytes) -> bool:
+    """Joins several columns of fixed-width items in one walk, since fetching each message costs more than copying.
+
+    `wanted` has a row for each: its place in the message, its type, and where it starts in `out`. False if some
+    message has one as another type, or as a general list.
+    """
+    done = 0
+    while message >= 0:
+        first_cell, rows = messages[np.uint32(message), CELLS], messages[np.uint32(message), ROWS]
+        for place in range(len(wanted)):
+            cell, qtype = cells[np.uint64(first_cell + wanted[place, 0])], wanted[place, 1]
+            at, tag, width = cell >> 8, cell & 255, _WIDTHS[np.uint64(qtype)]
+            if tag == qtype and rows > 0:
+                at += 6
+            elif tag == 256 - qtype and abs(rows) == 1:
+                at += 1
+            else:
+                return False
+            size, to = abs(rows) * width, wanted[place, 2] + done * width
+            if size == 8:
+                _copy(out, to, buffer, at, 8)
+            else:
+                _copy(out, to, buffer, at, size)
+        done, message = done + abs(rows), messages[np.uint32(message), NEXT]
+    return True
+
+
 @inlined
 def _symbol_key(buffer: Bytes, at: int) -> tuple[int, int]:
     """A symbol's size and key. Under eight bytes it is its own key; a longer one gets a negative hash."""
@@ -566,6 +599,7 @@ def intern(buffer: Bytes, offsets: Ints, counts: Ints, slots: NDArray[np.int64],
     filled = distinct = 0
     for span in range(len(offsets)):
         at: Any = np.int64(offsets[span])
+        prefetch(buffer, at + _BYTES_AHEAD)
         for _ in range(counts[span]):
             size, key = _symbol_key(buffer, at)
             slot = np.int64((np.uint64(key) * _MIX) >> shift)
