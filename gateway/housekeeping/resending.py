@@ -15,7 +15,7 @@ from gateway.config import Settings
 from gateway.errors import ConfigError, UsageError
 from gateway.housekeeping.lineage import inputs_of, tables_of_feed
 from gateway.housekeeping.stored_rows import as_sent, derived_rows, in_portions
-from gateway.journal.entries import Entry, derived_entries, tick_entry
+from gateway.journal.entries import ENTRY_REVISIONS, Entry, derived_entries, tick_entry
 from gateway.sinks.sink import Sink
 from gateway.tables.feed_days import ONE_DAY
 from lake import Gap, Lake, Reject
@@ -25,7 +25,6 @@ from lake.table import DateSummary
 
 _PORTION_BYTES = 1 << 20  # the most that is sent twice after a kill
 _PACED_PORTION_BYTES_A_ROW = 8  # at a set rate, a portion is then about a fifth of a second's rows
-_ENTRY_REVISIONS = 2**20  # the lake records an entry's first revision, and its rows have fewer than this many more
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ class Resender:
             return self.lake.ticks(part.table.name, None).read(part.day.date)
         table = self.lake.keyed_table(part.table)
         # From before the rows are read, so that whatever a daemon revises afterwards ranks above them.
-        self._revision = 0 if part.is_open else max(time.time_ns(), table.revision() + _ENTRY_REVISIONS)
+        self._revision = 0 if part.is_open else max(time.time_ns(), table.revision() + ENTRY_REVISIONS)
         return derived_rows(table, part.day.date)
 
     def _entries(self, part: Part, rows: pa.RecordBatch) -> list[Entry]:

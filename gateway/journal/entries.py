@@ -19,6 +19,7 @@ from lake.definition import TICKS, TableDefinition
 
 REJECTS, GAPS = TableDefinition("_rejects", "rejects"), TableDefinition("_gaps", "gaps")
 _MOST_DERIVED_ROWS = 2**18  # in one entry
+ENTRY_REVISIONS = 2**20  # the lake records an entry's first revision, and its rows have fewer than this many more
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from gateway.feed.recovery.survey import StoredTable, Survey
-from gateway.journal.entries import tick_entry
+from gateway.journal.entries import ENTRY_REVISIONS, tick_entry
 from gateway.journal.journal import Journal
 from gateway.journal.position import ROWS_STAY_IN_STEP, Position
 from gateway.journal.state import ENDED, OPEN_DATE, POSITION, REVISION, UNSURE
@@ -16,7 +16,6 @@ from gateway.tables.feed_days import ONE_DAY
 from lake.columns import SEQ
 from lake.definition import TableDefinition
 
-_ENTRY_REVISIONS = 2**20  # the lake records an entry's first revision, and its rows have fewer than this many more
 log = logging.getLogger(__name__)
 
 
@@ -54,16 +53,18 @@ def plan_adoption(
                 positions[name, date], is_overtaken = _as_appended(table, date, ticks[name]), True
                 unsent += [] if day.is_sealed else [(name, date, range(ours.next_seq, cursor))]
     unfinished = {date for _, date, _ in unsent}
+    derived_dates = [dates for name, dates in survey.derived_dates.items() if name in derived]
     if not stored and was_open is None:  # derived rows alone have no cursor, so their last date is made again
-        unfinished = {date for name, date in survey.last_derived_dates.items() if name in derived}
+        unfinished = {dates[-1] for dates in derived_dates}
     unsealed = {date for table in stored.values() for date, day in table.dates.items() if not day.is_sealed}
     waiting = unfinished | {date for date in unsealed if was_open and date >= was_open}
     open_date = was_open
     if was_open is None or is_overtaken:
         open_date = min(waiting, default=max(sealed) + ONE_DAY if sealed else None)
-    # The lake can be ahead in derived rows alone, and the streams may lack those too.
+    # The lake can be ahead in derived rows alone, even on a date that has no stored tick. Streams may lack those too.
     if survey.revision > (journal.get(REVISION) or 0):
-        unfinished = waiting | set(journal.by_date(ENDED)) | ({was_open} if was_open else set())
+        to_come = {date for dates in derived_dates for date in dates if date >= (open_date or dates[-1])}
+        unfinished = waiting | to_come | set(journal.by_date(ENDED)) | {date for date in (was_open, open_date) if date}
     return Adoption(positions, unsent, unfinished, open_date, survey.revision)
 
 
@@ -74,7 +75,7 @@ def adopt(
     ticks: Mapping[str, TableDefinition],
     wait_for_room: Callable[[], None],
 ) -> None:
-    outbox.revise_from(adoption.revision + _ENTRY_REVISIONS)
+    outbox.revise_from(adoption.revision + ENTRY_REVISIONS)
     for name, date, seqs in adoption.unsent:
         log.info("%s on %s goes on from the lake's %d rows", name, date, seqs.stop)
         streams = tuple(stream for stream in outbox.sinks_for(name) if stream != sink.name)

@@ -24,13 +24,14 @@ class StoredTable:
 @dataclass(frozen=True)
 class Survey:
     ticks: dict[str, StoredTable]
-    last_derived_dates: dict[str, dt.date]
+    derived_dates: dict[str, list[dt.date]]
+    """In order, for each derived table that has rows."""
     revision: int
 
 
 def survey_lake(sink: LakeSink, from_date: dt.date | None) -> Survey:
     """`exported` is worked out only for each table's last sealed date, and for those from `from_date` on."""
-    lake, ticks, last_derived_dates, revision = sink.lake, {}, dict[str, dt.date](), 0
+    lake, ticks, derived_dates, revision = sink.lake, {}, dict[str, list[dt.date]](), 0
     definitions = [definition for definition in lake.definitions() if sink.accepts(definition.name)]
     gaps = lake.gaps() if definitions else []
     for definition in definitions:
@@ -38,8 +39,8 @@ def survey_lake(sink: LakeSink, from_date: dt.date | None) -> Survey:
         if definition.is_derived:
             derived = lake.keyed_table(definition)
             revision = max(revision, derived.revision())
-            if derived_dates := derived.dates():
-                last_derived_dates[name] = derived_dates[-1]
+            if with_rows := derived.dates():
+                derived_dates[name] = with_rows
             continue
         table = lake.ticks(name, None)
         dates = {day.date: day for day in table.summary() if day.cursor}
@@ -55,4 +56,4 @@ def survey_lake(sink: LakeSink, from_date: dt.date | None) -> Survey:
             )
         )
         ticks[name] = StoredTable(definition, dates, exported, [g for g in gaps if (g.table, g.sink) == (name, "all")])
-    return Survey(ticks, last_derived_dates, revision)
+    return Survey(ticks, derived_dates, revision)

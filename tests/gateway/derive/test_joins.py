@@ -1,5 +1,6 @@
 """Joins and corrections as users meet them: in settings, the daemon, `tail`, `schemas` and `export`."""
 
+import datetime as dt
 import json
 import shutil
 import subprocess
@@ -146,6 +147,41 @@ def test_a_stream_hears_of_a_cancel_whose_removal_was_lost_with_the_state_folder
         gateway.wait_until_delivered()
         gateway.stop()
     assert gateway.sizes("taq") == [1, 2, 3, 201]
+    for table in DERIVED:
+        assert_stream_has_the_lakes_rows(aws, gateway, table)
+
+
+def test_a_stream_gets_the_rows_that_only_the_lake_had_of_a_date_with_no_stored_tick(tmp_path, aws):
+    stream, tomorrow = aws.create_stream(), DATE + dt.timedelta(days=1)
+    with (
+        FaultProxy(aws.url) as proxy,
+        RunningTickerplant(tmp_path / "tplog", SCHEMAS) as plant,
+        Gateway(
+            tmp_path / "gateway", plant.address, kinesis={"stream": stream, "endpoint_url": proxy.url}, **SECTIONS
+        ) as gateway,
+    ):
+        gateway.start().wait_until_live()
+        publish(plant, 0, 100)
+        plant.publish("cancor", corrections_for(trades(5, 1), "C"))
+        plant.end_of_day()
+        gateway.wait_for(lambda: f"{DATE} is sealed" in gateway.stderr, "the sealing")
+        shutil.copytree(gateway.folder / "lake", tmp_path / "before")
+        outage = proxy.inject("outage", "kinesis:PutRecords")
+        plant.publish("cancor", corrections_for(trades(9999, 1, symbols=["NONE"], step_ns=0), "C"))
+        publish(plant, 100, 600)
+        gateway.wait_for(lambda: len(gateway.read("trade_1m").filter(date=tomorrow)) > 20, "the next day's bars")
+        gateway.kill()
+        outage.end()
+        shutil.rmtree(gateway.folder / "state")
+        for table in SCHEMAS:  # as if the kill had come after the bars' commit, and before the ticks'
+            shutil.rmtree(gateway.folder / "lake" / table)
+            shutil.move(tmp_path / "before" / table, gateway.folder / "lake")
+        # So the symbol's rows are made from the lake's ticks, and most turn out to be the ones that it has.
+        plant.publish("cancor", corrections_for(trades(690, 1), "C"))
+        gateway.start().wait_until_live()
+        plant.end_of_day()
+        gateway.wait_until_sealed(tomorrow)
+        gateway.stop()
     for table in DERIVED:
         assert_stream_has_the_lakes_rows(aws, gateway, table)
 
