@@ -4,6 +4,7 @@ import datetime as dt
 import json
 import shutil
 import subprocess
+from contextlib import contextmanager
 
 import polars as pl
 import pyarrow as pa
@@ -37,6 +38,15 @@ def sym_q(folder):
 def publish(plant, first, count):
     batch = trades(first, count)
     plant.publish_interleaved({"quote": quotes_for(batch), "trade": batch}, 10)
+
+
+@contextmanager
+def behind_a_proxy(folder, aws):
+    """A tickerplant, its gateway, and the fault proxy in front of the gateway's stream."""
+    with FaultProxy(aws.url) as proxy, RunningTickerplant(folder / "tplog", SCHEMAS) as plant:
+        kinesis = {"stream": aws.create_stream(), "endpoint_url": proxy.url}
+        with Gateway(folder / "gateway", plant.address, kinesis=kinesis, **SECTIONS) as gateway:
+            yield plant, gateway, proxy
 
 
 def standing(rows):
@@ -119,14 +129,7 @@ def test_a_stream_is_put_right_with_no_lake(tmp_path, aws):
 
 @pytest.mark.parametrize("lake_knows", [True, False], ids=["the lake had the rows", "it has no trace of them"])
 def test_a_stream_hears_of_a_cancel_whose_removal_was_lost_with_the_state_folder(tmp_path, aws, lake_knows):
-    stream = aws.create_stream()
-    with (
-        FaultProxy(aws.url) as proxy,
-        RunningTickerplant(tmp_path / "tplog", SCHEMAS) as plant,
-        Gateway(
-            tmp_path / "gateway", plant.address, kinesis={"stream": stream, "endpoint_url": proxy.url}, **SECTIONS
-        ) as gateway,
-    ):
+    with behind_a_proxy(tmp_path, aws) as (plant, gateway, proxy):
         gateway.start().wait_until_live()
         publish(plant, 0, 3)
         publish(plant, 100, 1)  # alone in its bars
@@ -152,14 +155,8 @@ def test_a_stream_hears_of_a_cancel_whose_removal_was_lost_with_the_state_folder
 
 
 def test_a_stream_gets_the_rows_that_only_the_lake_had_of_a_date_with_no_stored_tick(tmp_path, aws):
-    stream, tomorrow = aws.create_stream(), DATE + dt.timedelta(days=1)
-    with (
-        FaultProxy(aws.url) as proxy,
-        RunningTickerplant(tmp_path / "tplog", SCHEMAS) as plant,
-        Gateway(
-            tmp_path / "gateway", plant.address, kinesis={"stream": stream, "endpoint_url": proxy.url}, **SECTIONS
-        ) as gateway,
-    ):
+    tomorrow = DATE + dt.timedelta(days=1)
+    with behind_a_proxy(tmp_path, aws) as (plant, gateway, proxy):
         gateway.start().wait_until_live()
         publish(plant, 0, 100)
         plant.publish("cancor", corrections_for(trades(5, 1), "C"))
