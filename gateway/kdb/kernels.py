@@ -560,7 +560,7 @@ def gather_fixed(buffer: Bytes, messages: Ints, cells: Cells, message: int, want
             else:
                 return False
             size, to = abs(rows) * width, wanted[place, 2] + done * width
-            if size == 8:
+            if size == 8:  # a constant size compiles to one move
                 _copy(out, to, buffer, at, 8)
             else:
                 _copy(out, to, buffer, at, size)
