@@ -47,7 +47,11 @@ class Stream:
     def send(self, batch: pa.RecordBatch) -> int:
         """Only queues it. Gives the offset to wait for."""
         with _explained(self._table):
-            return int(self._stream.ingest_batch(batch))
+            try:
+                return int(self._stream.ingest_batch(batch))
+            except zerobus.ZerobusException:
+                self._stream.close()  # the SDK has said only that the stream has ended; closing it raises the cause
+                raise
 
     def wait_until_durable(self, offset: int) -> None:
         with _explained(self._table):

@@ -121,16 +121,7 @@ class TableWriter:
         """Takes each batch off the queue once Zerobus has acknowledged it, so that after a failure the rest remain."""
         try:
             while batches and not stop.is_set():
-                stream, offsets = self._stream_for(batches[0].schema), deque[int]()
-                while not stop.is_set():
-                    unsent = batches[len(offsets)] if len(offsets) < min(len(batches), BATCHES_IN_FLIGHT) else None
-                    if unsent is not None and unsent.schema == stream.schema:
-                        offsets.append(stream.send(unsent))
-                    elif offsets:
-                        stream.wait_until_durable(offsets.popleft())
-                        on_durable(len(batches.popleft()))
-                    else:
-                        break
+                _send_alike(self._stream_for(batches[0].schema), batches, on_durable, stop)
         except (ConfigError, Unavailable):
             self.reset()
             raise
@@ -146,6 +137,28 @@ class TableWriter:
                 self._stream.close()
             self._stream = self._client.open(self._name, schema)
         return self._stream
+
+
+def _send_alike(
+    stream: Stream, batches: deque[pa.RecordBatch], on_durable: Callable[[int], None], stop: threading.Event
+) -> None:
+    """Sends from the front of the queue, for as long as the batches have the stream's schema."""
+    offsets = deque[int]()
+    refusal: ConfigError | Unavailable | None = None
+    while not stop.is_set():
+        has_room = refusal is None and len(offsets) < min(len(batches), BATCHES_IN_FLIGHT)
+        if has_room and batches[len(offsets)].schema == stream.schema:
+            try:
+                offsets.append(stream.send(batches[len(offsets)]))
+            except (ConfigError, Unavailable) as error:
+                refusal = error  # batches in flight may have been acknowledged first, and must not go twice
+        elif offsets:
+            stream.wait_until_durable(offsets.popleft())
+            on_durable(len(batches.popleft()))
+        else:
+            break
+    if refusal:
+        raise refusal
 
 
 def _reject(table: str, row: pa.RecordBatch) -> Reject:

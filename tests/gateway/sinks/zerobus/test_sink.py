@@ -147,6 +147,29 @@ def test_only_what_was_not_acknowledged_is_sent_again(workspace, connect, monkey
     )
 
 
+@pytest.mark.parametrize("fault", ["throttle", "deny", "outage"])
+def test_a_stream_that_ends_between_two_sends_gives_its_cause_and_keeps_what_it_acknowledged(
+    workspace, connect, monkeypatch, fault
+):
+    monkeypatch.setattr(tables, "BATCH_ROWS", 10)
+    sink, queue, queued = connect(trade=ticks(1)), client.Stream.send, []
+
+    def queue_slowly(stream, batch):
+        queued.append(batch)
+        if len(queued) == 3:
+            wait_until(lambda: len(seqs(workspace)) == 20)
+            workspace.inject(fault, times=1)
+        elif len(queued) == 4:
+            wait_until(lambda: stream.is_closed)
+        return queue(stream, batch)
+
+    monkeypatch.setattr(client.Stream, "send", queue_slowly)
+    assert send(sink, ("trade", ticks(80))) == []
+    assert seqs(workspace) == list(range(20 if fault == "deny" else 80))
+    assert sink.status.throttles == (fault == "throttle") and sink.status.errors == (fault != "throttle")
+    assert sink.tables_on_hold() == (["trade"] if fault == "deny" else [])
+
+
 def test_a_withdrawn_grant_holds_the_table(workspace, connect):
     sink = connect(trade=ticks(1), quote=ticks(1))
     workspace.inject("deny", "trade")
