@@ -12,8 +12,8 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import helper, kernel, prefetch
 from aggregations.bars.layout import EARLIEST, TIME_LIMIT_NS, Codes, Ints, reads, writes
+from aggregations.compiled import helper, kernel, prefetch
 
 NO_MATCH = -1
 _NEAR_ROWS = 8

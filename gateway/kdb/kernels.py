@@ -14,8 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import prefetch
-from gateway.common.compiled import inlined, kernel
+from aggregations.compiled import helper, lazy_kernel, prefetch
 from gateway.kdb.limits import MAX_COLUMNS, MAX_MESSAGE_BYTES
 from gateway.kdb.types import (
     CHAR,
@@ -104,14 +103,14 @@ _copy: Callable[[Bytes, int, Bytes, int, int], None] = intrinsic(_copy_intrinsic
 _trailing_zeros: Callable[[np.uint64], int] = intrinsic(_trailing_zeros_intrinsic)
 
 
-@inlined
+@helper
 def _zero_bytes(word: int) -> np.uint64:
     """The top bit of each byte of `word` that is zero."""
     bits = np.uint64(word)
     return ~(((bits & _LOW_BITS) + _LOW_BITS) | bits | _LOW_BITS)
 
 
-@inlined
+@helper
 def _skip_symbol(buffer: Bytes, at: int, end: int) -> int:
     while at + 8 <= end:
         zeros = _zero_bytes(_u64(buffer, at))
@@ -125,7 +124,7 @@ def _skip_symbol(buffer: Bytes, at: int, end: int) -> int:
     return INCOMPLETE
 
 
-@inlined
+@helper
 def _skip_symbols(buffer: Bytes, at: int, end: int, count: int) -> int:
     while count > 8 and at + 8 <= end:
         count -= np.int64(((_zero_bytes(_u64(buffer, at)) >> np.uint64(7)) * _ONES) >> np.uint64(56))  # type: ignore[assignment]
@@ -136,7 +135,7 @@ def _skip_symbols(buffer: Bytes, at: int, end: int, count: int) -> int:
     return at
 
 
-@inlined
+@helper
 def _skip_items(buffer: Bytes, at: int, end: int, qtype: int, count: int) -> int:
     if qtype == SYMBOL:
         return _skip_symbols(buffer, at, end, count)
@@ -146,7 +145,7 @@ def _skip_items(buffer: Bytes, at: int, end: int, qtype: int, count: int) -> int
     return at + size if at + size <= end else INCOMPLETE
 
 
-@kernel
+@lazy_kernel
 def skip(buffer: Bytes, at: int, end: int) -> int:
     """Where the q value at `at` ends, or why that cannot be said."""
     pending = 1
@@ -183,7 +182,7 @@ def skip(buffer: Bytes, at: int, end: int) -> int:
     return at
 
 
-@inlined
+@helper
 def _same_bytes(buffer: Bytes, left: int, right: int, size: int) -> bool:
     if size < 8:
         while size > 0 and _u8(buffer, left + size - 1) == _u8(buffer, right + size - 1):
@@ -195,7 +194,7 @@ def _same_bytes(buffer: Bytes, left: int, right: int, size: int) -> bool:
     return at >= size - 8 and _u64(buffer, left + size - 8) == _u64(buffer, right + size - 8)
 
 
-@inlined
+@helper
 def _item_kind(buffer: Bytes, at: int) -> int:
     """The kind of a column that holds only the value at `at`."""
     tag = _u8(buffer, at)
@@ -204,7 +203,7 @@ def _item_kind(buffer: Bytes, at: int) -> int:
     return NESTED + tag if LIST < tag <= TIME or (tag == LIST and _u32(buffer, at + 2) == 0) else MIXED
 
 
-@inlined
+@helper
 def _holds(wide: int, narrow: int) -> bool:
     """Whether a column of kind `wide` takes values of kind `narrow` without loss."""
     if narrow in (SHORT, INT):
@@ -217,7 +216,7 @@ def _holds(wide: int, narrow: int) -> bool:
     )
 
 
-@kernel
+@lazy_kernel
 def _general_list(buffer: Bytes, at: int, end: int, count: int) -> tuple[int, int]:
     """The end and the kind of `count` items, each with its own type byte."""
     kind = NESTED
@@ -235,7 +234,7 @@ def _general_list(buffer: Bytes, at: int, end: int, count: int) -> tuple[int, in
     return at, kind
 
 
-@inlined
+@helper
 def _update_head(buffer: Bytes, at: int, end: int) -> int:
     """Where the table's name starts, if (function; `table; ...) is at `at`."""
     if at + 21 > end or _u8(buffer, at) != LIST or not 3 <= _u32(buffer, at + 2) <= _MOST_CALL_ITEMS:
@@ -249,7 +248,7 @@ def _update_head(buffer: Bytes, at: int, end: int) -> int:
     return after + 1 if 0 <= after < end and _u8(buffer, after) == _SYMBOL_ATOM else MALFORMED
 
 
-@inlined
+@helper
 def _column_names(buffer: Bytes, at: int, end: int) -> tuple[int, int, int]:
     """For an update's data: where its names start, where its first column starts, and how many columns it has."""
     names_at, named = at, -1
@@ -265,13 +264,13 @@ def _column_names(buffer: Bytes, at: int, end: int) -> tuple[int, int, int]:
     return names_at, at + 6, count if count <= MAX_COLUMNS and named in (-1, count) else 0
 
 
-@inlined
+@helper
 def _is_time_atom(cell: int) -> bool:
     """One time, followed by a vector of symbols, is the time of each: a batching tick.q inserts and logs it so."""
     return TIMESTAMP <= 256 - (cell & 255) <= TIME
 
 
-@inlined
+@helper
 def _columns(
     buffer: Bytes, at: int, end: int, count: int, cells: Cells, first_cell: int, kinds: Ints
 ) -> tuple[int, int]:
@@ -304,7 +303,7 @@ def _columns(
     return at, rows
 
 
-@inlined
+@helper
 def _run_that_begins_so(buffer: Bytes, at: int, end: int, runs: Ints, oldest: int, count: int) -> int:
     """The open run, if any, whose messages have the same function, table and column names as the one at `at`."""
     for run in range(count - 1, oldest - 1, -1):
@@ -314,7 +313,7 @@ def _run_that_begins_so(buffer: Bytes, at: int, end: int, runs: Ints, oldest: in
     return -1
 
 
-@inlined
+@helper
 def _takes(kinds: Ints, first_kind: int, count: int) -> bool:
     """Whether a run's kinds hold those of the latest message, which are at the start of `kinds`."""
     for column in range(count):
@@ -324,7 +323,7 @@ def _takes(kinds: Ints, first_kind: int, count: int) -> bool:
     return True
 
 
-@kernel
+@lazy_kernel
 def _open_run(buffer: Bytes, at: int, end: int, runs: Ints, run: int) -> None:
     """Notes where the parts of a new run's first message are, and closes its table's earlier run."""
     table_at = _update_head(buffer, at, end)
@@ -338,7 +337,7 @@ def _open_run(buffer: Bytes, at: int, end: int, runs: Ints, run: int) -> None:
     runs[run, TOTAL_ROWS], runs[run, IS_OPEN] = 0, True
 
 
-@inlined
+@helper
 def _frame_end(buffer: Bytes, at: int) -> int:
     if at + 8 > len(buffer):
         return INCOMPLETE
@@ -348,7 +347,7 @@ def _frame_end(buffer: Bytes, at: int) -> int:
     return at + size if at + size <= len(buffer) else INCOMPLETE
 
 
-@kernel
+@lazy_kernel
 def whole_frames(buffer: Bytes, most: int) -> int:
     """Where the first `most` IPC messages end, or as many as are whole."""
     at = 0
@@ -361,7 +360,7 @@ def whole_frames(buffer: Bytes, most: int) -> int:
     return at
 
 
-@kernel
+@lazy_kernel
 def scan(
     buffer: Bytes, framed: bool, starts: Ints, messages: Ints, runs: Ints, cells: Cells, kinds: Ints
 ) -> tuple[int, int, int, int]:
@@ -424,7 +423,7 @@ def scan(
     return at, seen, run_count, DONE
 
 
-@inlined
+@helper
 def _starts_with(buffer: Bytes, at: int, head: Bytes) -> bool:
     if at + len(head) > len(buffer) or _u64(buffer, at) != _u64(head, 0):
         return False
@@ -434,14 +433,14 @@ def _starts_with(buffer: Bytes, at: int, head: Bytes) -> bool:
     return size == 0
 
 
-@inlined
+@helper
 def _is_serialised(buffer: Bytes, at: int) -> bool:
     """Whether the value at `at` is a whole IPC message's body, as in a column of bytes that `-8!` made."""
     start = at - _IPC_HEADER_BYTES
     return start >= 0 and _frame_end(buffer, start) == skip(buffer, at, len(buffer)) > 0
 
 
-@inlined
+@helper
 def _count_pairs(buffer: Bytes, at: int, words: int, even: np.uint16, odd: np.uint16) -> int:
     """Narrow types let this compile to vector instructions."""
     found = np.uint16(0)
@@ -451,7 +450,7 @@ def _count_pairs(buffer: Bytes, at: int, words: int, even: np.uint16, odd: np.ui
     return int(found)
 
 
-@kernel
+@lazy_kernel
 def first_torn(buffer: Bytes, end: int, starts: Ints, head: Bytes) -> int:
     """Where the first message starts inside which another does, with `head`; `end` if none before it has.
 
@@ -482,19 +481,19 @@ def first_torn(buffer: Bytes, end: int, starts: Ints, head: Bytes) -> int:
     return end
 
 
-@inlined
+@helper
 def _put_span(spans: Ints, index: int, offset: int, count: int, qtype: int) -> int:
     spans[OFFSET, index], spans[COUNT, index], spans[QTYPE, index] = offset, count, qtype
     return index + 1
 
 
-@inlined
+@helper
 def _put_atom(buffer: Bytes, spans: Ints, index: int, at: int, qtype: int, kind: int) -> int:
     # A blank char is an empty string, in a column of strings as in one of chars.
     return _put_span(spans, index, at, 0 if kind == STRING and _u8(buffer, at) == 32 else 1, qtype)
 
 
-@inlined
+@helper
 def _put_item(buffer: Bytes, spans: Ints, index: int, at: int, tag: int, kind: int) -> int:
     if kind == MIXED:
         return _put_span(spans, index, at, 1, LIST)
@@ -503,7 +502,7 @@ def _put_item(buffer: Bytes, spans: Ints, index: int, at: int, tag: int, kind: i
     return _put_span(spans, index, at + 6, _u32(buffer, at + 2), kind - NESTED)
 
 
-@kernel
+@lazy_kernel
 def find_spans(buffer: Bytes, messages: Ints, cells: Cells, message: int, column: int, kind: int, spans: Ints) -> int:
     """Where a run keeps one column's values. A nested or mixed column gets one span a row. Gives the span count."""
     count = 0
@@ -527,7 +526,7 @@ def find_spans(buffer: Bytes, messages: Ints, cells: Cells, message: int, column
     return count
 
 
-@kernel
+@lazy_kernel
 def gather(buffer: Bytes, offsets: Ints, counts: Ints, width: int, out: Bytes) -> None:
     """Joins spans of fixed-width items."""
     filled = 0
@@ -540,7 +539,7 @@ def gather(buffer: Bytes, offsets: Ints, counts: Ints, width: int, out: Bytes) -
         filled += size
 
 
-@kernel
+@lazy_kernel
 def gather_fixed(buffer: Bytes, messages: Ints, cells: Cells, message: int, wanted: Cells, out: Bytes) -> bool:
     """Joins several columns of fixed-width items in one walk, since fetching each message costs more than copying.
 
@@ -568,7 +567,7 @@ def gather_fixed(buffer: Bytes, messages: Ints, cells: Cells, message: int, want
     return True
 
 
-@inlined
+@helper
 def _symbol_key(buffer: Bytes, at: int) -> tuple[int, int]:
     """A symbol's size and key. Under eight bytes it is its own key; a longer one gets a negative hash."""
     if at + 8 <= len(buffer):
@@ -588,7 +587,7 @@ def _symbol_key(buffer: Bytes, at: int) -> tuple[int, int]:
     return size, key | (-1 << 63)
 
 
-@kernel
+@lazy_kernel
 def intern(buffer: Bytes, offsets: Ints, counts: Ints, slots: NDArray[np.int64], codes: Ints, words: Ints) -> int:
     """Numbers the distinct symbols in these spans, and notes where each is in `words`. Gives how many; -1 if too many.
 
@@ -620,7 +619,7 @@ def intern(buffer: Bytes, offsets: Ints, counts: Ints, slots: NDArray[np.int64],
     return distinct
 
 
-@kernel
+@lazy_kernel
 def inflate(stream: Bytes, out: Bytes, recent: Ints) -> bool:
     """Undoes kdb+'s IPC compression, filling `out`. `recent` is 256 scratch slots. False if the stream is damaged."""
     recent[:] = 0
@@ -649,7 +648,7 @@ def inflate(stream: Bytes, out: Bytes, recent: Ints) -> bool:
     return True
 
 
-@kernel
+@lazy_kernel
 def expand(buffer: Bytes, out: Bytes, recent: Ints) -> tuple[int, int]:
     """Copies IPC messages into `out`, uncompressed, until one is damaged or too large. Gives bytes in and out."""
     at = filled = 0

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.common.compiled import inlined, kernel
+from aggregations.compiled import helper, lazy_kernel
 
 EMPTY, BAD, DATE, TIME_OF_DAY, ZONELESS, ZONED, EPOCH = range(7)
 YEAR_FIRST, DAY_FIRST, MONTH_FIRST = range(3)
@@ -24,7 +24,7 @@ _LOWER_CASE = 32
 Text = NDArray[np.uint8]
 
 
-@kernel
+@lazy_kernel
 def parse_times(text: Text, offsets: NDArray[np.int32], order: int, ns: NDArray[np.int64], forms: Text) -> int:
     """Fills in each row's nanoseconds and form. Returns the forms that occur, a bit each."""
     seen = 0
@@ -53,7 +53,7 @@ def parse_times(text: Text, offsets: NDArray[np.int32], order: int, ns: NDArray[
     return seen
 
 
-@inlined
+@helper
 def _decimal_point(text: Text, at: int, end: int) -> int:
     """Where the point is in ":ss.", or -1."""
     for place in range(end - 2, at + 2, -1):
@@ -62,7 +62,7 @@ def _decimal_point(text: Text, at: int, end: int) -> int:
     return -1
 
 
-@inlined
+@helper
 def _same_second(text: Text, one: int, other: int, size: int, point: int, decimals: int) -> bool:
     """Whether two times are written alike but for their decimals, as most neighbours in a busy feed are."""
     for place in range(point, -1, -1):
@@ -74,7 +74,7 @@ def _same_second(text: Text, one: int, other: int, size: int, point: int, decima
     return True
 
 
-@inlined
+@helper
 def _peek(text: Text, at: int, end: int) -> int:
     """The character at `at` in lower case, or 0 past the end."""
     if at >= end:
@@ -83,7 +83,7 @@ def _peek(text: Text, at: int, end: int) -> int:
     return code | _LOWER_CASE if code > 64 else code
 
 
-@inlined
+@helper
 def _digits(text: Text, at: int, end: int) -> tuple[int, int]:
     """The number at `at`, and how many digits it has."""
     value, count = 0, 0
@@ -95,7 +95,7 @@ def _digits(text: Text, at: int, end: int) -> tuple[int, int]:
     return value, count
 
 
-@inlined
+@helper
 def _parse(text: Text, at: int, end: int, order: int) -> tuple[int, int]:
     negative = text[at] == _DASH
     at += negative
@@ -146,7 +146,7 @@ def _parse(text: Text, at: int, end: int, order: int) -> tuple[int, int]:
     return ZONED, _FAILED if offset == _FAILED else midnight + clock - offset
 
 
-@inlined
+@helper
 def _number(text: Text, at: int, end: int, whole: int, width: int) -> tuple[int, int]:
     """A Unix time in any unit, or 20180903093006 with optional milliseconds. `at` is just past its whole part."""
     billionths, at = _fraction(text, at, end)
@@ -166,7 +166,7 @@ def _number(text: Text, at: int, end: int, whole: int, width: int) -> tuple[int,
     return EPOCH, whole * (_SECOND_NS // per_second) + billionths // per_second
 
 
-@inlined
+@helper
 def _clock(text: Text, at: int, end: int) -> tuple[int, int]:
     """9:30, 09:30:06.5, 093006 or 9:30:06 PM as nanoseconds (negative if it is none of them), and where it ends."""
     hour, width = _digits(text, at, end)
@@ -196,7 +196,7 @@ def _clock(text: Text, at: int, end: int) -> tuple[int, int]:
     return ((hour * 60 + minute) * 60 + second) * _SECOND_NS + billionths, at
 
 
-@inlined
+@helper
 def _fraction(text: Text, at: int, end: int) -> tuple[int, int]:
     """Any decimals at `at` as billionths (negative if there are more than nine), and where they end."""
     if _peek(text, at, end) not in (_DOT, _COMMA):
@@ -205,7 +205,7 @@ def _fraction(text: Text, at: int, end: int) -> tuple[int, int]:
     return value * _POWERS[9 - width] if 0 < width <= 9 else -1, at + 1 + width
 
 
-@inlined
+@helper
 def _utc_offset(text: Text, at: int, end: int) -> int:
     """Z, UTC, +08, +0800 or +08:00, which must end the text."""
     at += _peek(text, at, end) == _SPACE
@@ -226,7 +226,7 @@ def _utc_offset(text: Text, at: int, end: int) -> int:
     return (hours * 60 + minutes) * 60 * _SECOND_NS * (1 if sign == _PLUS else -1)
 
 
-@inlined
+@helper
 def _midnight(year: int, month: int, day: int) -> int:
     """The start of a date whose every instant fits 64 bits of nanoseconds."""
     if not (1678 <= year <= 2261 and 1 <= month <= 12 and day >= 1):

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.common.compiled import inlined, kernel
+from aggregations.compiled import helper, lazy_kernel
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -26,7 +26,7 @@ LATEST, BUSY_SINCE, STRAYS, OVERRAN = range(4)
 time; and whether a row has been put past the day's end."""
 
 
-@kernel
+@lazy_kernel
 def place(
     times: Ints, valid: Flags, restarts: Flags, start: int, repeated: tuple[int, int], clock: Ints, second_pass: Flags
 ) -> int:
@@ -57,7 +57,7 @@ def place(
     return -1
 
 
-@inlined
+@helper
 def _into_day(time_of_day: int, start: int, latest: int) -> int:
     since_start = (time_of_day - start) % _DAY_NS
     if since_start < LATE_NS and latest > start + HALF_DAY_NS:  # The tickerplant was slow to roll.
@@ -68,7 +68,7 @@ def _into_day(time_of_day: int, start: int, latest: int) -> int:
     return start + since_start
 
 
-@inlined
+@helper
 def _advance(clock: Ints, time: int, is_busy: bool) -> None:
     step = time - clock[LATEST]
     if is_busy and abs(step) > LATE_NS and clock[STRAYS] < _MOST_STRAYS - 1:
@@ -88,7 +88,7 @@ STEPS, STEPS_BACK, PREVIOUS = range(3)
 _ROWS_TO_STAY = 20
 
 
-@kernel
+@lazy_kernel
 def find_fall(times: Ints, codes: NDArray[np.int32], symbols: Ints, totals: Ints) -> int:
     """Returns the code of the first symbol whose times have fallen back by half a day and stayed there, or -1."""
     for row in range(len(times)):
@@ -114,7 +114,7 @@ def find_fall(times: Ints, codes: NDArray[np.int32], symbols: Ints, totals: Ints
     return -1
 
 
-@kernel
+@lazy_kernel
 def is_ordered(totals: Ints) -> bool:
     """Among shuffled rows, a fall says nothing."""
     return bool(10 * totals[STEPS_BACK] <= totals[STEPS])

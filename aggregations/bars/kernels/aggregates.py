@@ -7,7 +7,6 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import helper, kernel, prefetch, sum_overflows
 from aggregations.bars.layout import (
     CELL,
     EARLIEST,
@@ -21,6 +20,7 @@ from aggregations.bars.layout import (
     reads,
     writes,
 )
+from aggregations.compiled import helper, kernel, prefetch, sum_overflows
 
 Floats = NDArray[np.float64]
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import kernel
 from aggregations.bars.layout import Codes, Ints, reads, writes
+from aggregations.compiled import kernel
 
 
 @kernel(*[reads("i4")] * 3, reads("u1"), *[reads("i8")] * 3, *[writes("i4")] * 3, writes("i8", 2))

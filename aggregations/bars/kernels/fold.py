@@ -6,7 +6,6 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import helper, kernel, prefetch
 from aggregations.bars.layout import (
     BLOCK_BITS,
     BLOCKS,
@@ -37,6 +36,7 @@ from aggregations.bars.layout import (
     reads,
     writes,
 )
+from aggregations.compiled import helper, kernel, prefetch
 
 # rows, indices, symbols, times, unit_ns, prices, sizes and placed, as `fold` takes them
 Columns: TypeAlias = tuple[Codes, Codes, Codes, Ints, int, NDArray[np.float64], Ints, Codes]

@@ -7,8 +7,8 @@ from numba import int64, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import helper, kernel, prefetch
 from aggregations.bars.layout import Codes, Records, reads, writes
+from aggregations.compiled import helper, kernel, prefetch
 
 Bytes = NDArray[np.uint8]
 

@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from aggregations.bars.kernels import helper, kernel, prefetch, sum_overflows
 from aggregations.bars.layout import (
     BAR,
     BOTH,
@@ -44,6 +43,7 @@ from aggregations.bars.layout import (
     reads,
     writes,
 )
+from aggregations.compiled import helper, kernel, prefetch, sum_overflows
 
 # high, low, volume, turnover, trades, version
 Totals: TypeAlias = tuple[float, float, int, float, int, int]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.common.compiled import kernel
+from aggregations.compiled import lazy_kernel
 
 OFFSET_MASK = 2**56 - 1
 SHORT_TAG_BIAS = 127
@@ -15,7 +15,7 @@ _CHAR = 10
 _FAR = 2**62 - 1  # stands for an infinite time, and can be subtracted from
 
 
-@kernel
+@lazy_kernel
 def compact(
     indexes: NDArray[np.int64], null: int, empty: int, slots: NDArray[np.int32], codes: NDArray[np.int32]
 ) -> int:
@@ -36,7 +36,7 @@ def compact(
     return outside
 
 
-@kernel
+@lazy_kernel
 def locate_vectors(
     heap: NDArray[np.uint8],
     offsets: NDArray[np.int64],
@@ -71,7 +71,7 @@ def locate_vectors(
     return True
 
 
-@kernel
+@lazy_kernel
 def gather(
     heap: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64], data: NDArray[np.uint8]
 ) -> None:
@@ -81,7 +81,7 @@ def gather(
             data[ends[row] + place] = heap[starts[row] + place]
 
 
-@kernel
+@lazy_kernel
 def find_span(times: NDArray[Any], null: int, start: int, end: int) -> tuple[int, int, int, int, int]:
     """The first and the last row from `start` and before `end` (-1 if none), the least and the greatest time, and the
     most by which one lies behind an earlier one. Nulls are passed over; with only those, the least is the greater.
