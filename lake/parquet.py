@@ -239,8 +239,7 @@ def _encodings(stored: pa.Table, stage: Stage, layout: Layout) -> dict[str, Any]
         if pa.types.is_list(column.type):
             continue
         if pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type):
-            repeats = stage != Stage.LIVE and name not in ordered and _repeats(column)
-            (dictionaries if repeats else packed).append(name)
+            (dictionaries if name not in ordered and _repeats(column) else packed).append(name)
         elif pa.types.is_floating(column.type) and stage == Stage.LIVE:
             uncompressed.append(name)  # any codec costs several times the rest of the column's work
         elif not (pa.types.is_floating(column.type) and layout.symbol):  # one symbol's prices compress better plain
