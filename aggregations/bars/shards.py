@@ -45,7 +45,7 @@ def table_bars(
     if threads == 1:
         keys, bounds = [reader.keys(batch) for batch in batches], [None, None]
     else:
-        keys = _keys_in_parallel(reader, batches, threads)
+        keys = _keys_in_parallel(reader, batches, min(threads, len(batches)))
         bounds = [None, *_even_bounds(reader, spec, batches, keys, threads), None]
     if watch := reader.new_watch():
         for batch, own_keys in zip(batches, keys, strict=True):
