@@ -2,7 +2,7 @@
 
 import datetime as dt
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from gateway.feed.recovery.survey import StoredTable, Survey
@@ -32,40 +32,45 @@ class Adoption:
 def plan_adoption(
     survey: Survey, journal: Journal, ticks: Mapping[str, TableDefinition], derived: Collection[str]
 ) -> Adoption:
-    was_open = journal.get(OPEN_DATE)
-    positions, unsent, sealed, is_overtaken = {}, [], [], False
+    was_open = open_date = journal.get(OPEN_DATE)
     stored = {name: table for name, table in survey.ticks.items() if name in ticks}
+    positions, unsent, is_overtaken = {}, [], False
     for name, table in stored.items():
-        last_sealed = [date for date, day in table.dates.items() if day.is_sealed][-1:]
-        sealed += last_sealed
-        for date, day in table.dates.items():
-            is_recent = date >= was_open if was_open else date in last_sealed
-            if day.is_sealed and not is_recent:
-                continue
-            known = journal.get(POSITION, name, date)
-            # An earlier date of ours can have gone on too, after an end of day that was called by mistake.
-            if was_open and not is_recent and known is None:
-                continue
-            ours, cursor = known or Position(), day.cursor or 0
+        for date, ours in _positions_to_check(name, table, journal):
+            day = table.dates[date]
             if date in table.exported:
                 positions[name, date] = _as_exported(ours, table, date, ticks[name])
-            elif cursor > ours.next_seq:
+            elif (cursor := day.cursor or 0) > ours.next_seq:
                 positions[name, date], is_overtaken = _as_appended(table, date, ticks[name]), True
                 unsent += [] if day.is_sealed else [(name, date, range(ours.next_seq, cursor))]
-    unfinished = {date for _, date, _ in unsent}
+
+    days = [(date, day) for table in stored.values() for date, day in table.dates.items()]
     derived_dates = [dates for name, dates in survey.derived_dates.items() if name in derived]
+    unsure = {date for _, date, _ in unsent}
     if not stored and was_open is None:  # derived rows alone have no cursor, so their last date is made again
-        unfinished = {dates[-1] for dates in derived_dates}
-    unsealed = {date for table in stored.values() for date, day in table.dates.items() if not day.is_sealed}
-    waiting = unfinished | {date for date in unsealed if was_open and date >= was_open}
-    open_date = was_open
+        unsure = {dates[-1] for dates in derived_dates}
+    unfinished = unsure | {date for date, day in days if was_open and date >= was_open and not day.is_sealed}
     if was_open is None or is_overtaken:
-        open_date = min(waiting, default=max(sealed) + ONE_DAY if sealed else None)
+        after_sealed = max((date + ONE_DAY for date, day in days if day.is_sealed), default=None)
+        open_date = min(unfinished, default=after_sealed)
     # The lake can be ahead in derived rows alone, even on a date that has no stored tick. Streams may lack those too.
     if survey.revision > (journal.get(REVISION) or 0):
         to_come = {date for dates in derived_dates for date in dates if date >= (open_date or dates[-1])}
-        unfinished = waiting | to_come | set(journal.by_date(ENDED)) | {date for date in (was_open, open_date) if date}
-    return Adoption(positions, unsent, unfinished, open_date, survey.revision)
+        unsure |= unfinished | to_come | set(journal.by_date(ENDED)) | {date for date in (was_open, open_date) if date}
+    return Adoption(positions, unsent, unsure, open_date, survey.revision)
+
+
+def _positions_to_check(name: str, table: StoredTable, journal: Journal) -> Iterator[tuple[dt.date, Position]]:
+    """The dates on which the lake may be ahead, each with how far the state folder has got."""
+    was_open = journal.get(OPEN_DATE)
+    last_sealed = max((date for date, day in table.dates.items() if day.is_sealed), default=None)
+    for date, day in table.dates.items():
+        is_recent = date >= was_open if was_open else date == last_sealed
+        if is_recent or not day.is_sealed:
+            known = journal.get(POSITION, name, date)
+            # An earlier date of ours can have gone on too, after an end of day that was called by mistake.
+            if is_recent or was_open is None or known is not None:
+                yield date, known or Position()
 
 
 def adopt(
