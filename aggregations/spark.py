@@ -5,7 +5,9 @@ ticks of one bucket and day as a single binary value, which Spark shuffles and s
 """
 
 import inspect
+import logging
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, groupby, pairwise
@@ -24,6 +26,7 @@ from pyspark.sql.types import StructType
 from aggregations.bars.engine import BarEngine
 from aggregations.bars.frames import chosen_spec
 from aggregations.bars.layout import Ints
+from aggregations.bars.report import describe
 from aggregations.bars.spec import BarSpec
 from aggregations.bars.stored_rows import check_sessions_zone
 from aggregations.bars.ticks import tick_reader
@@ -31,6 +34,7 @@ from aggregations.durations import DAY_NS
 from aggregations.errors import BarError
 
 __all__ = ["ohlc"]
+log = logging.getLogger(__name__)
 
 BUCKETS = 256  # as many as a byte can number, which NumPy sorts by radix
 _PACKED_ROWS = 2**20  # a task splits this many ticks into parcels at a time
@@ -108,9 +112,14 @@ class _Job:
 
     def make_bars(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """The reduce step. It holds one bucket's bars, and its ticks of one day."""
+        tally, has_bars = Counter[str](), False
         for engine in self._engines(batches):
             if (bars := engine.flush()).num_rows:
+                has_bars = True
                 yield from _with_microseconds(bars).to_batches(_OUTPUT_ROWS)
+            tally += engine.tally
+        if counts := describe(tally, faults_only=has_bars):
+            log.warning("tickgate's ohlc, in this task: %s", "; ".join(counts))
 
     def fill_limits(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for engine in self._engines(batches):

@@ -111,6 +111,20 @@ def test_no_ticks_give_no_bars(spark, ohlc, ticks):
 
 
 @pytest.mark.parametrize(
+    ("where", "told"),
+    [(None, "1 tick left out with no price"), ("price < 0", "2 ticks left out by `where`")],
+)
+def test_a_task_logs_the_ticks_that_it_left_out(where, told, caplog):
+    from aggregations.spark import _Job
+
+    times = pa.array([1, 2], pa.timestamp("ns"))
+    ticks = pa.record_batch({"time": times, "sym": ["A", "A"], "price": [1.0, None], "size": [1, 1]})
+    job = _Job(BarSpec(window="1m", where=where), None, ticks.schema.names, {"time": times.type})
+    assert sum(map(len, job.make_bars(job.pack([ticks])))) == (where is None)
+    assert caplog.messages == [f"tickgate's ohlc, in this task: {told}"]
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"windw": "1m"}, "windw: no such setting"),
