@@ -159,7 +159,7 @@ def check_equal(ticks: Ticks, ours: Path, theirs: Path) -> None:
 
 def compare(chosen: list[Case], ticks_of: Callable[[Case, str, int], Ticks]) -> None:
     """`ticks_of` gives a case's tables under names with a prefix, cut short to a number of rows."""
-    warm_up = replace(WARM_UP, shape=chosen[0].shape)
+    warm_up = replace(chosen[0], name="warm-up")  # at full size, or the first case alone would pay for fresh memory
     cases = {f"case{n}": case for n, case in enumerate([warm_up, *chosen])}
     schemas = {
         name: batch.schema for prefix, case in cases.items() for name, batch in ticks_of(case, prefix, 3).items()
