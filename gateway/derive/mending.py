@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from aggregations.derivation import Derivation, Part
 from gateway.common.stopping import Stopped, StopSignal
 from gateway.derive.keys import without
-from gateway.derive.remake import Plan, Progress, Remake
+from gateway.derive.remake import Made, Plan, Progress, Remake
 from gateway.derive.staleness import merge_parts
 from gateway.derive.stored_ticks import LakeTicks
 from gateway.journal.entries import Entry, derived_entries
@@ -38,6 +38,7 @@ from lake import KeyedTable
 from lake.changes import FINAL
 from lake.columns import DATE, fit_to_schema
 
+_IN_LAKE = "tickgate/in_lake"
 log = logging.getLogger(__name__)
 
 
@@ -115,27 +116,37 @@ class Mender:
             remake, table = self._remake(name, ended), self._table(name)
             if self._keeper(remake.main.table).lake.ticks(remake.main.table, None).is_dropped(part.date):
                 return
-            plan, resend = remake.plan(part), bool(ended and self._journal.get(UNSURE, ended))
+            plan, streams = remake.plan(part), self._streams_in_doubt(name, ended)
             stored = partial(table.scan, part.date, part.symbols, part.times)
-            for made in plan.make(partial(self._perhaps_sent, plan, table) if resend else stored, self._give_up.check):
+            for made in plan.make(partial(self._perhaps_sent, plan, table) if streams else stored, self._give_up.check):
                 self._report(name, made.tally if part.date == ended else Counter())
-                if changes := plan.changes(made, resend=resend):
-                    self._publish(name, changes.append_column(FINAL, pa.repeat(True, len(changes))), newer)
-                    self._back_pressure.wait_for_room(self._give_up)
+                changes = plan.changes(_unmarked(made, only_in_lake=True) if streams else made)
+                self._publish(name, changes, newer)
+                if streams:  # the lake is spared these: comparing a date's rows would hold up its ticks
+                    all_rows = plan.changes(_unmarked(made, only_in_lake=False), resend=True)
+                    self._publish(name, without(all_rows, changes, key), newer, streams)
+
+    def _streams_in_doubt(self, name: str, ended: dt.date | None) -> tuple[str, ...]:
+        """Those that must be sent all of the date's rows, since nothing says which they have had."""
+        is_unsure, keeper = ended and self._journal.get(UNSURE, ended), self._keeper(name)
+        return tuple(sink for sink in self._outbox.sinks_for(name) if is_unsure and sink != keeper.name)
 
     def _perhaps_sent(self, plan: Plan, table: KeyedTable) -> Iterator[pa.RecordBatch]:
         """The stored rows, and those that a stream may hold besides if a lost state folder had their removal.
 
-        The lake may never have had a row that was sent and then cancelled, so those are made again.
+        The lake may never have had a row that was sent and then cancelled, so those are made again. A last column
+        marks the stored ones.
         """
         date, remake, schema = plan.part.date, plan.remake, table.schema()
         others: Iterable[pa.Table] = [table.removed(date)]
         if (uncorrected := remake.derivation.uncorrected) is not remake.derivation:
             before = replace(remake, derivation=uncorrected).plan(plan.part)
             others = chain(others, (made.rows for made in before.make(tuple, self._give_up.check)))
-        yield from table.scan(date)
+        for batch in table.scan(date):
+            yield batch.append_column(_IN_LAKE, pa.repeat(True, len(batch)))
         for rows in filter(len, others):
-            yield from (rows if schema is None else fit_to_schema(rows, schema, table.uri)).to_batches()
+            rows = rows if schema is None else fit_to_schema(rows, schema, table.uri)
+            yield from rows.append_column(_IN_LAKE, pa.repeat(False, len(rows))).to_batches()
 
     def _report(self, name: str, tally: Counter[str]) -> None:
         """What can be known only once a date is whole, such as the corrections that matched no trade."""
@@ -143,18 +154,23 @@ class Mender:
             log.warning("%s: %s", name, "; ".join(describe(Counter(counts))))
             self._outbox.count(name, counts)
 
-    def _publish(self, name: str, changes: pa.Table, newer: list[pa.Table]) -> None:
-        output = self._derivations[name].output
+    def _publish(self, name: str, changes: pa.Table, newer: list[pa.Table], sinks: tuple[str, ...] = ()) -> None:
+        """To those sinks alone, or else to all."""
+        if not changes:
+            return
+        output, changes = self._derivations[name].output, changes.append_column(FINAL, pa.repeat(True, len(changes)))
         definition = define_derived(name, output, self._days.timezone)
         while True:
             with self._outbox.lock, suppress(JournalFull):
                 count = len(newer)
                 if some := [keys for keys in newer if keys]:
                     changes = without(changes, pa.concat_tables(some, promote_options="permissive"), output.key)
-                self._outbox.write(derived_entries(definition, changes), {})
+                entries = derived_entries(definition, changes)
+                self._outbox.write([entry.with_label(sinks=sinks) for entry in entries], {})
                 del newer[count:]  # our own
-                return
+                break
             self._give_up.sleep(1)
+        self._back_pressure.wait_for_room(self._give_up)
 
     def _remake(self, name: str, ended: dt.date | None) -> Remake:
         """Returns once the lakes have every row that the journal has now."""
@@ -188,3 +204,9 @@ class Mender:
 
     def _table(self, name: str) -> KeyedTable:
         return self._keeper(name).keyed_table(define_derived(name, self._derivations[name].output, self._days.timezone))
+
+
+def _unmarked(made: Made, *, only_in_lake: bool) -> Made:
+    if (stored := made.stored) is None:
+        return made
+    return replace(made, stored=(stored.filter(stored[_IN_LAKE]) if only_in_lake else stored).drop_columns(_IN_LAKE))

@@ -154,6 +154,29 @@ def test_a_stream_hears_of_a_cancel_whose_removal_was_lost_with_the_state_folder
         assert_stream_has_the_lakes_rows(aws, gateway, table)
 
 
+def test_only_the_stream_is_sent_a_dates_rows_again_after_the_state_folder_is_lost(tmp_path, aws):
+    with behind_a_proxy(tmp_path, aws) as (plant, gateway, _):
+
+        def rows_taken():
+            for sink in ("lake", "kinesis"):
+                gateway.wait_until_delivered(sink)
+            return {name: sink["rows"] for name, sink in gateway.status()["sinks"].items()}
+
+        gateway.start().wait_until_live()
+        publish(plant, 0, 500)
+        gateway.wait_for_rows(500, "taq")
+        gateway.stop()
+        shutil.rmtree(gateway.folder / "state")
+        gateway.start().wait_until_live()
+        before = rows_taken()
+        plant.end_of_day()
+        gateway.wait_until_sealed(DATE)
+        after = rows_taken()
+    assert after["kinesis"] - before["kinesis"] >= 500 > after["lake"] - before["lake"]
+    for table in DERIVED:
+        assert_stream_has_the_lakes_rows(aws, gateway, table)
+
+
 def test_a_stream_gets_the_rows_that_only_the_lake_had_of_a_date_with_no_stored_tick(tmp_path, aws):
     tomorrow = DATE + dt.timedelta(days=1)
     with behind_a_proxy(tmp_path, aws) as (plant, gateway, proxy):
