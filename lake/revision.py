@@ -12,13 +12,14 @@ import pyarrow.compute as pc
 from lake.changes import DELETED
 from lake.columns import DATE
 from lake.differences import rows_differ
-from lake.filters import Between, OneOf
+from lake.filters import Between, OneOf, keep_wanted
 from lake.keys import ABSENT, KeyIndex, distinct, last_of_each_key
 from lake.parquet import CHANGE_FEED_FOLDER, DataFile, Layout, Stage, contiguous, discard, write_files
 from lake.scan import may_hold, read_all, scan
 from lake.store import Store
 
 CHANGE_TYPE = "_change_type"
+_ROW = "tickgate/row"
 
 
 @dataclass(frozen=True)
@@ -106,20 +107,27 @@ class DateFiles:
         """
         if not (left := len(changes)):
             return
-        index = KeyIndex(changes, self.key)
-        indexed = [name for name in self.key if name in (self.key[-1], self.layout.symbol)]
-        wanted = {name: OneOf(distinct(changes[name])) for name in indexed if not changes[name].null_count}
-        least = wanted[self.key[-1]].least if self.key[-1] in wanted else None
+        keys, counter = changes.select(self.key).append_column(_ROW, pa.array(np.arange(left))), self.key[-1]
+        wanted = self._wanted(keys)
+        least = wanted[counter].least if counter in wanted else None
         for file in reversed(self.files):
-            if (span := file.span(self.key[-1])) and least is not None and span[1] < least:
-                continue  # as with most files, and far quicker to tell than what follows
-            if not (may_hold(file, wanted) and len(rows := read_all(self.store, [file], schema, wanted))):
+            span = None if least is None else file.span(counter)
+            # The first test rules out most files, and is far quicker than the second.
+            if (span and span[1] < least) or not may_hold(file, wanted):
                 continue
-            found = index.find(rows)
-            if count := np.count_nonzero(found != ABSENT):
-                yield file, rows.filter(found != ABSENT), found[found != ABSENT]
+            # Each search hashes all of its keys anew, so a file is searched only for those within its span.
+            near = keep_wanted(keys, {counter: Between(*span)}) if span else keys
+            rows = read_all(self.store, [file], schema, wanted if len(near) == len(keys) else self._wanted(near))
+            found = KeyIndex(near, self.key).find(rows) if len(rows) else np.empty(0, np.int64)
+            if count := np.count_nonzero(is_found := found != ABSENT):
+                yield file, rows.filter(is_found), near[_ROW].to_numpy()[found[is_found]]
                 if (left := left - int(count)) <= 0:
                     return
+
+    def _wanted(self, keys: pa.Table) -> dict[str, OneOf]:
+        """The keys' values, in the columns that files have statistics of."""
+        indexed = [name for name in self.key if name in (self.key[-1], self.layout.symbol)]
+        return {name: OneOf(distinct(keys[name])) for name in indexed if not keys[name].null_count}
 
     def _rewrite(self, file: DataFile, changes: pa.Table) -> list[DataFile]:
         """One file for one, with each row in its place: files that were joined would be rewritten ever larger."""

@@ -15,6 +15,7 @@ from deltalake import DeltaTable
 
 from lake import Lake, compaction, log
 from lake.definition import TableDefinition
+from lake.keys import KeyIndex
 from lake.store import Store
 from tests.support.lake_rows import BARS, DAY, NANOS, TRADE, bars, commits, plain, revised, stored_seqs, ticks
 
@@ -52,6 +53,19 @@ def test_a_filter_on_symbol_skips_nine_rows_in_ten(tmp_path, how):
     assert pl.read_parquet(path).equals(pl.read_parquet(path).sort("sym", "time_ns", "_seq"))
     assert plain(table.read(DAY)) == plain([rows])
     assert plain(table.read(DAY, symbols=("sym", {"S150", "none"}))) == plain([rows]).filter(pc.field("sym") == "S150")
+
+
+def test_a_revision_across_many_files_searches_each_for_its_own_keys_alone(tmp_path, monkeypatch):
+    table = Lake(tmp_path).keyed_table(TableDefinition("taq", "join", "UTC", time="time", symbol="sym"))
+    for first in range(0, 400, 20):
+        table.apply(revised(1, pa.table(ticks(first, first + 20))))
+    searched, real = [], KeyIndex.find
+    monkeypatch.setattr(KeyIndex, "find", lambda index, rows: searched.append(len(index.numbers)) or real(index, rows))
+    repriced = pa.table(ticks(0, 400, price=np.arange(400.0))).take(np.arange(398, -1, -2))
+    table.apply(revised(2, repriced))
+    assert max(searched) == 10
+    prices = pl.read_delta(table.uri).sort("_seq")["price"]
+    assert prices.to_list() == [100 + seq / 4 if seq % 2 else seq for seq in range(400)]
 
 
 def test_a_join_whose_files_overlap_is_compacted_and_read_a_stretch_at_a_time(tmp_path, monkeypatch):
