@@ -42,7 +42,7 @@ def test_a_frozen_lake_and_state_folder_go_on_with_every_row_once(archive, tmp_p
     assert gateway.row_count("_rejects") == 1 and gateway.delta("_gaps") is None
     assert_bars_match_ticks(gateway)
     first_unsent_ns = gateway.read()["time_ns"][SENT_ROWS]
-    assert_stream_has_the_lakes_rows(aws, gateway, "trade_1m", pl.col("start_ns") >= first_unsent_ns)
+    assert_stream_has_the_lakes_rows(aws, gateway, "trade_1m", among=pl.col("start_ns") >= first_unsent_ns)
     export = ["export", gateway.folder / "lake/trade", "--config", gateway.config, "--lake", tmp_path / "fresh"]
     subprocess.run([sys.executable, "-m", "gateway", *export], cwd=ROOT, check=True)
     for name in BARS:
