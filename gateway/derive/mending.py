@@ -10,7 +10,6 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -22,10 +21,9 @@ from aggregations.derivation import Derivation, Part
 from gateway.common.stopping import Stopped, StopSignal
 from gateway.derive.keys import without
 from gateway.derive.remake import Made, Plan, Progress, Remake
+from gateway.derive.republishing import Publish, republishing
 from gateway.derive.staleness import merge_parts
 from gateway.derive.stored_ticks import LakeTicks
-from gateway.journal.entries import Entry, derived_entries
-from gateway.journal.journal import JournalFull
 from gateway.journal.state import CLOCK, OPEN_DATE, POSITION, STALE, UNSURE
 from gateway.sinks.back_pressure import BackPressure
 from gateway.sinks.lake import LakeSink
@@ -37,6 +35,7 @@ from gateway.tables.feed_days import FeedDays
 from lake import KeyedTable
 from lake.changes import FINAL
 from lake.columns import DATE, fit_to_schema
+from lake.definition import TableDefinition
 
 _IN_LAKE = "tickgate/in_lake"
 log = logging.getLogger(__name__)
@@ -105,14 +104,11 @@ class Mender:
             log.error("the rows of %s stay as they were made live: %s: %s", name, type(error).__name__, error)
 
     def _mend_part(self, name: str, part: Part, ended: dt.date | None) -> None:
-        """A row that the live deriver publishes meanwhile has seen later ticks than ours, so ours is dropped."""
-        key, newer = list(self._derivations[name].output.key), list[pa.Table]()
+        def is_of_date(rows: pa.RecordBatch) -> pa.Array:
+            return pc.equal(rows[DATE], part.date)
 
-        def watch(entry: Entry) -> None:
-            if entry.label.table == name:
-                newer.append(pa.table(entry.rows.filter(pc.equal(entry.rows[DATE], part.date)).select(key)))
-
-        with self._outbox.watching(watch):
+        definition = self._definition(name)
+        with republishing(self._outbox, definition, is_of_date, self._give_up) as send:
             remake, table = self._remake(name, ended), self._table(name)
             if self._keeper(remake.main.table).lake.ticks(remake.main.table, None).is_dropped(part.date):
                 return
@@ -121,10 +117,10 @@ class Mender:
             for made in plan.make(partial(self._perhaps_sent, plan, table) if streams else stored, self._give_up.check):
                 self._report(name, made.tally if part.date == ended else Counter())
                 changes = plan.changes(_unmarked(made, only_in_lake=True) if streams else made)
-                self._publish(name, changes, newer)
+                self._publish(send, changes)
                 if streams:  # the lake is spared these: comparing a date's rows would hold up its ticks
                     all_rows = plan.changes(_unmarked(made, only_in_lake=False), resend=True)
-                    self._publish(name, without(all_rows, changes, key), newer, streams)
+                    self._publish(send, without(all_rows, changes, definition.key), streams)
 
     def _streams_in_doubt(self, name: str, ended: dt.date | None) -> tuple[str, ...]:
         """Those that must be sent all of the date's rows, since nothing says which they have had."""
@@ -154,23 +150,10 @@ class Mender:
             log.warning("%s: %s", name, "; ".join(describe(Counter(counts))))
             self._outbox.count(name, counts)
 
-    def _publish(self, name: str, changes: pa.Table, newer: list[pa.Table], sinks: tuple[str, ...] = ()) -> None:
-        """To those sinks alone, or else to all."""
-        if not changes:
-            return
-        output, changes = self._derivations[name].output, changes.append_column(FINAL, pa.repeat(True, len(changes)))
-        definition = define_derived(name, output, self._days.timezone)
-        while True:
-            with self._outbox.lock, suppress(JournalFull):
-                count = len(newer)
-                if some := [keys for keys in newer if keys]:
-                    changes = without(changes, pa.concat_tables(some, promote_options="permissive"), output.key)
-                entries = derived_entries(definition, changes)
-                self._outbox.write([entry.with_label(sinks=sinks) for entry in entries], {})
-                del newer[count:]  # our own
-                break
-            self._give_up.sleep(1)
-        self._back_pressure.wait_for_room(self._give_up)
+    def _publish(self, send: Publish, changes: pa.Table, sinks: tuple[str, ...] = ()) -> None:
+        if changes:
+            send(changes.append_column(FINAL, pa.repeat(True, len(changes))), sinks)
+            self._back_pressure.wait_for_room(self._give_up)
 
     def _remake(self, name: str, ended: dt.date | None) -> Remake:
         """Returns once the lakes have every row that the journal has now."""
@@ -203,7 +186,10 @@ class Mender:
         return keeper
 
     def _table(self, name: str) -> KeyedTable:
-        return self._keeper(name).keyed_table(define_derived(name, self._derivations[name].output, self._days.timezone))
+        return self._keeper(name).keyed_table(self._definition(name))
+
+    def _definition(self, name: str) -> TableDefinition:
+        return define_derived(name, self._derivations[name].output, self._days.timezone)
 
 
 def _unmarked(made: Made, *, only_in_lake: bool) -> Made:

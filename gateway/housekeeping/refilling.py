@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gateway.common.stopping import Stopped, StopSignal
-from gateway.derive.keys import without
+from gateway.derive.republishing import republishing
 from gateway.housekeeping.stored_rows import as_sent, derived_rows, in_portions
-from gateway.journal.entries import GAPS, Entry, derived_entries, tick_entry
+from gateway.journal.entries import GAPS, tick_entry
 from gateway.journal.position import GapCause
 from gateway.journal.state import CURSOR, ROUTE
 from gateway.sinks.lake import LakeSink
@@ -120,34 +120,24 @@ class Refiller:
             yield batch.filter(reduce(pc.or_, (pa.array((first <= seqs) & (seqs < end)) for first, end in spans)))
 
     def _send_derived(self, stream: Sink, definition: TableDefinition, date: dt.date, gaps: list[Gap]) -> None:
-        """Ours get the highest revisions yet, so a key that is published after the lake was read is left out."""
         table, dates, times = self._lake.keyed_table(definition), {date}, None
         if any(gap.cause == GapCause.SKIPPED for gap in gaps):  # whose date is only the latest of its rows'
             times = min(gap.start_ns for gap in gaps), max(gap.end_ns for gap in gaps)
             dates.update(day for day in dates_around(times) if day < date)
         is_whole_date = any(gap.cause == GapCause.LEFT_OUT for gap in gaps)
-        key, newer = list(dict.fromkeys([DATE, *definition.key])), list[pa.Table]()
 
-        def watch(entry: Entry) -> None:
-            if entry.label.table == definition.name:
-                is_near = pc.less_equal(entry.rows[DATE], date)
-                if times and not is_whole_date:  # most live rows lie later, and need not be remembered
-                    is_near = pc.less(entry.rows[definition.time].cast(pa.int64()), times[1]).fill_null(True)
-                newer.append(pa.table(entry.rows.select(key).filter(is_near)))
+        def may_clash(rows: pa.RecordBatch) -> pa.Array:
+            if times and not is_whole_date:  # most live rows lie later
+                return pc.less(rows[definition.time].cast(pa.int64()), times[1]).fill_null(True)
+            return pc.less_equal(rows[DATE], date)
 
-        with self._outbox.watching(watch):
+        with republishing(self._outbox, definition, may_clash, self._stop) as send:
             self._wait_for_lake()
             parts = (
                 derived_rows(table, day, None if is_whole_date and day == date else times) for day in sorted(dates)
             )
             for portion in in_portions(chain.from_iterable(parts), lambda: self._portion_bytes):
-                with self._outbox.lock:
-                    rows = pa.table(portion)
-                    if some := [keys for keys in newer if keys]:
-                        newer[:] = [pa.concat_tables(some, promote_options="permissive").combine_chunks()]
-                        rows = without(rows, newer[0], key)
-                    entries = derived_entries(definition, rows)
-                    self._outbox.write([entry.with_label(sinks=(stream.name,)) for entry in entries], {})
+                send(pa.table(portion), (stream.name,))
                 self._wait_for_portion(stream)
 
     def _wait_for_lake(self) -> None:
