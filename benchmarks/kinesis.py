@@ -26,7 +26,7 @@ from polars.testing import assert_frame_equal
 
 from benchmarks.harness import best_of, heading, row
 from benchmarks.kinesis_endpoint import Endpoint, acknowledging_endpoint
-from benchmarks.live import Case, encode, gateway_cpu_s, make_ticks, split_messages
+from benchmarks.live import WARM_UP, Case, after_warm_up, encode, gateway_cpu_s, make_ticks, split_messages
 from benchmarks.live_peer import Gather, via_lists, via_polars, via_pyarrow
 from benchmarks.market import ShapedMarket
 from benchmarks.running_gateway import running_gateway
@@ -48,7 +48,6 @@ CASES = [
     Case("100 rows a message", 100, 500_000),
     Case("10,000 rows a message", 10_000, 500_000),
 ]
-WARM_UP = Case("warm-up", 10, 50_000)
 BATCHED_PEER_ROWS, LOOPING_PEER_ROWS = 50_000, 1_000
 MIDNIGHT_NS = (DATE - dt.date(1970, 1, 1)).days * 86_400 * 10**9
 COMPARED = ["time_ns", "sym", "price", "size"]
@@ -101,7 +100,7 @@ def sink_settings(endpoint: Endpoint, form: str = "jsonl") -> str:
 def cpu(folder: Path, scale: int) -> None:
     columns = ("tickgate", "put_records, 500 rows", "Ratio", "put_record a row", "Ratio")
     heading("Socket to Kinesis in jsonl, ticks per CPU-second", "Case", *columns)
-    cases = {f"case{n}": case for n, case in enumerate([WARM_UP, *CASES])}
+    cases = after_warm_up(CASES)
     with (
         acknowledging_endpoint(folder) as endpoint,
         RunningTickerplant(folder / "tplog", {f"{prefix}_0": SCHEMAS["trade"] for prefix in cases}) as plant,
@@ -114,7 +113,7 @@ def cpu(folder: Path, scale: int) -> None:
             ours = len(batch) / gateway_cpu_s(gateway, plant, ticks, steps)
             check_received(endpoint, batch)
             batched, looping = peer_rates(endpoint, case, table, batch, steps[0][1])
-            if case is not WARM_UP:
+            if case.name != WARM_UP:
                 peers = [cell for peer in (batched, looping) for cell in (f"{peer:,.0f}", f"{ours / peer:.1f}x")]
                 row(case.name, f"{ours:,.0f}", *peers)
 

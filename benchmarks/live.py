@@ -44,7 +44,7 @@ class Case:
     shape: str = "market"
 
 
-WARM_UP = Case("warm-up", 10, 50_000)
+WARM_UP = "warm-up"
 CASES = [
     Case("1 row a message", 1, 1_000_000),
     Case("10 rows a message", 10, 2_000_000),
@@ -60,6 +60,11 @@ CASES = [
     Case("uniform, 1 row", 1, 1_000_000, shape="uniform"),
     Case("uniform, 1,000 rows", 1_000, 3_000_000, shape="uniform"),
 ]
+
+
+def after_warm_up(cases: list[Case]) -> dict[str, Case]:
+    """By the prefix of their tables. The first runs twice, or it alone would pay for fresh memory."""
+    return {f"case{number}": case for number, case in enumerate([replace(cases[0], name=WARM_UP), *cases])}
 
 
 def make_ticks(case: Case, prefix: str, rows: int) -> Ticks:
@@ -159,8 +164,7 @@ def check_equal(ticks: Ticks, ours: Path, theirs: Path) -> None:
 
 def compare(chosen: list[Case], ticks_of: Callable[[Case, str, int], Ticks]) -> None:
     """`ticks_of` gives a case's tables under names with a prefix, cut short to a number of rows."""
-    warm_up = replace(chosen[0], name="warm-up")  # at full size, or the first case alone would pay for fresh memory
-    cases = {f"case{n}": case for n, case in enumerate([warm_up, *chosen])}
+    cases = after_warm_up(chosen)
     schemas = {
         name: batch.schema for prefix, case in cases.items() for name, batch in ticks_of(case, prefix, 3).items()
     }
@@ -183,7 +187,7 @@ def compare(chosen: list[Case], ticks_of: Callable[[Case, str, int], Ticks]) -> 
             peer_s, form = peer_cpu_s(case, ticks, steps, folder / "peer")
             check_equal(ticks, folder / "lake", folder / "peer")
             shutil.rmtree(folder / "peer")
-            if case is not warm_up:
+            if case.name != WARM_UP:
                 rates = (f"{rows / seconds / 1e6:.2f}" for seconds in (ours_s, peer_s))
                 row(case.name, f"{rows:,}", *rates, form.__name__.replace("_", " "), f"{peer_s / ours_s:.1f}x")
     print(f"\nOutputs agree. Not counted: start-up, {gateway.start_up_cpu_s:.1f} CPU-seconds, and each side's warm-up.")

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 
 from benchmarks.bar_kinds import KINDS, METRICS
 from benchmarks.harness import heading, row
-from benchmarks.live import COMMIT_EVERY, WARM_UP, Case, encode, gateway_cpu_s, make_ticks
+from benchmarks.live import COMMIT_EVERY, WARM_UP, Case, after_warm_up, encode, gateway_cpu_s, make_ticks
 from benchmarks.running_gateway import running_gateway
 from tests.support.tickerplant import RunningTickerplant
 
-CASES = [WARM_UP, Case("1 row a message", 1, 1_000_000), Case("1,000 rows a message", 1_000, 3_000_000)]
+CASES = [Case("1 row a message", 1, 1_000_000), Case("1,000 rows a message", 1_000, 3_000_000)]
 BARS = ("plain", "metrics")
 
 
@@ -29,7 +29,8 @@ def quoted_trades(case: Case, rows: int) -> pa.RecordBatch:
 
 
 def main() -> None:
-    tables = [f"{kind}{number}" for number in range(len(CASES)) for kind in BARS]
+    cases = after_warm_up(CASES)
+    tables = [f"{kind}_{prefix}" for prefix in cases for kind in BARS]
     metrics = ", ".join(f"{name} = {json.dumps(text)}" for name, text in KINDS["metrics"]["metrics"].items())
     settings = f'lake = {{uri = "lake", commit_every = "{COMMIT_EVERY}"}}\n'
     for table in tables:
@@ -38,16 +39,16 @@ def main() -> None:
     heading("Socket to Delta, M ticks per CPU-second", "Case", "Plain bars", "With ten metrics", "Share kept")
     with (
         tempfile.TemporaryDirectory() as name,
-        RunningTickerplant(Path(name, "tplog"), dict.fromkeys(tables, quoted_trades(WARM_UP, 3).schema)) as plant,
+        RunningTickerplant(Path(name, "tplog"), dict.fromkeys(tables, quoted_trades(CASES[0], 3).schema)) as plant,
         running_gateway(folder := Path(name), plant.address, settings) as gateway,
     ):
-        for number, case in enumerate(CASES):
+        for prefix, case in cases.items():
             trades, rates = quoted_trades(case, case.rows), []
             for kind in BARS:
-                ticks = {f"{kind}{number}": trades}
+                ticks = {f"{kind}_{prefix}": trades}
                 rates.append(case.rows / gateway_cpu_s(gateway, plant, ticks, encode(plant, case, ticks)) / 1e6)
-            assert all(pl.read_delta(folder / "lake" / f"metrics{number}_1m", columns=list(METRICS)).count().row(0))
-            if case is not WARM_UP:
+            assert all(pl.read_delta(folder / "lake" / f"metrics_{prefix}_1m", columns=list(METRICS)).count().row(0))
+            if case.name != WARM_UP:
                 row(case.name, *(f"{rate:.2f}" for rate in rates), f"{rates[1] / rates[0]:.0%}")
 
 

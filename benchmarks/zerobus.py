@@ -21,7 +21,7 @@ from polars.testing import assert_frame_equal
 
 from benchmarks.harness import best_of, heading, row
 from benchmarks.kinesis import COMPARED, MIDNIGHT_NS, peer_frame
-from benchmarks.live import WARM_UP, Case, encode, gateway_cpu_s, make_ticks, split_messages
+from benchmarks.live import WARM_UP, Case, after_warm_up, encode, gateway_cpu_s, make_ticks, split_messages
 from benchmarks.live_peer import Gather, via_lists, via_polars, via_pyarrow
 from benchmarks.running_gateway import running_gateway
 from gateway.simulator.synthetic import SCHEMAS
@@ -75,7 +75,7 @@ def check_received(workspace: Workspace, table: str, ticks: pa.RecordBatch) -> N
 
 def main(folder: Path, scale: int) -> None:
     heading("Socket to Zerobus, ticks per CPU-second", "Case", "tickgate", "Peer", "Ratio")
-    cases = {f"case{n}": case for n, case in enumerate([WARM_UP, *CASES])}
+    cases = after_warm_up(CASES)
     with (
         Workspace() as workspace,
         RunningTickerplant(folder / "tplog", {f"{prefix}_0": SCHEMAS["trade"] for prefix in cases}) as plant,
@@ -96,7 +96,7 @@ def main(folder: Path, scale: int) -> None:
                 messages = [message for _, data in steps for message in split_messages(data)][:PEER_MESSAGES]
                 peer_s = apart.submit(peer_cpu_s, messages, table, workspace.settings).result()
                 peer = len(messages) * case.rows_per_message / peer_s
-                if case is not WARM_UP:
+                if case.name != WARM_UP:
                     row(case.name, f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.1f}x")
 
 
