@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.startup import hurry, load_kernels_without_compiler
+from gateway.cli.startup import hurry
 from gateway.errors import TickgateError
 
 COMMANDS = {
@@ -56,9 +56,7 @@ def __getattr__(name: str) -> typer.Typer:
 def main() -> None:
     command = next((name for names in COMMANDS.values() for name in names if [name] == sys.argv[1:2]), None)
     if command in _BATCH_COMMANDS and "--help" not in sys.argv:
-        hurry()
-        if command in COMMANDS["History"]:
-            load_kernels_without_compiler()
+        hurry(with_kernels=command in COMMANDS["History"])
     try:
         make_app(command)(prog_name="tickgate")
     except Exception as error:

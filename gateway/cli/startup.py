@@ -17,10 +17,10 @@ class _NoPandas(MetaPathFinder):
             raise ModuleNotFoundError(name)
 
 
-def hurry() -> None:
+def hurry(*, with_kernels: bool) -> None:
     """Only for a process of our own, which hands Arrow nothing from pandas."""
-    gc.set_threshold(_OBJECTS_A_COLLECTION)
-    atexit.register(gc.freeze)
+    gc.disable()
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # it would look for them in every installed package
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, for work that we never do
     import pyarrow as pa
 
@@ -28,9 +28,15 @@ def hurry() -> None:
     sys.meta_path.insert(0, finder := _NoPandas())
     pa.scalar(0)
     sys.meta_path.remove(finder)
+    if with_kernels:
+        _load_kernels_without_compiler()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    gc.enable()
+    atexit.register(gc.freeze)
 
 
-def load_kernels_without_compiler() -> None:
+def _load_kernels_without_compiler() -> None:
     """Before Numba looks in its cache it sets up its whole compiler, which is a quarter of a short command's time.
 
     Our kernels need none of it, since they allocate nothing. If one is not in the cache, compiling it sets it all up.
