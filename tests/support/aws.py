@@ -105,7 +105,7 @@ def _serve():
     import logging
 
     from moto.kinesis.exceptions import InvalidArgumentError
-    from moto.kinesis.models import Stream
+    from moto.kinesis.models import Shard, Stream
     from moto.moto_server.werkzeug_app import DomainDispatcherApplication, MotoRequestHandler, create_backend_app
     from werkzeug.serving import make_server
 
@@ -132,6 +132,7 @@ def _serve():
     Stream.split_shard = leaving_records_in_place(Stream.split_shard)
     Stream.merge_shards = leaving_records_in_place(Stream.merge_shards)
     Stream.get_shard_for_key = open_shard_for_key
+    Shard.get_max_sequence_number = lambda shard: next(reversed(shard.records), 0)  # moto copies every number for this
     moto, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
 
     def one_at_a_time(environ, start_response):

@@ -50,6 +50,11 @@ class Chaos:
         self.done = Counter()
         self.failover_dates = set()
 
+    @property
+    def poll_s(self):
+        """Opening a table takes the S3 server longer as the lake grows, and the gateway waits behind it."""
+        return 0.02 + self.rows / 2e6
+
     def next_rows(self, count):
         """A few arrive seconds late, and a very few an hour late."""
         batch = trades(self.rows, count, symbols=SYMBOLS, step_ns=self.step_ns)
@@ -163,9 +168,12 @@ class Chaos:
 
     def catch_up(self, plant):
         """Until the lake has the last row, from that tickerplant."""
-        wait_until(
-            lambda: self.settle(plant) or self.last_stored_size() == self.rows, "the lake to have every row", 240
-        )
+
+        def has_last_row():
+            self.settle(plant)
+            return self.last_stored_size() == self.rows
+
+        wait_until(has_last_row, "the lake to have every row", 240, self.poll_s)
 
     def last_stored_size(self):
         return (
@@ -254,7 +262,7 @@ def run(folder, aws, seed, faults, ticks, sabotage=None):
             chaos.settle()
             chaos.end_day()
             for days in range(DAYS):
-                gateway.wait_until_sealed(DATE + dt.timedelta(days=days), timeout_s=600)
+                gateway.wait_until_sealed(DATE + dt.timedelta(days=days), timeout_s=900, poll_s=chaos.poll_s)
             gateway.wait_until_delivered()
             gateway.stop()
             _check(chaos, aws, folder)

@@ -80,12 +80,12 @@ class Gateway:
         with urllib.request.urlopen(wait_until(url, "the web server")[1] + "/api/status") as reply:
             return json.load(reply)
 
-    def wait_for(self, condition, what="the gateway", timeout_s=120):
+    def wait_for(self, condition, what="the gateway", timeout_s=120, poll_s=0.02):
         def holds():
             self._check_alive()
             return condition()
 
-        return wait_until(holds, what, timeout_s)
+        return wait_until(holds, what, timeout_s, poll_s)
 
     def wait_until_live(self):
         self.wait_for(lambda: self.status()["feed_state"] == "live", "the feed to be live")
@@ -95,13 +95,13 @@ class Gateway:
         """In the lake."""
         self.wait_for(lambda: self.row_count(table) >= count, f"{count} rows of {table}")
 
-    def wait_until_sealed(self, date, table="trade", timeout_s=120):
+    def wait_until_sealed(self, date, table="trade", timeout_s=120, poll_s=0.02):
         def is_sealed():
             delta = self.delta(table)
             marks = delta and [delta.transaction_version(f"tickgate/{date}{suffix}") for suffix in ("", "/sealed")]
             return marks and marks[0] is not None and marks[0] == marks[1]
 
-        self.wait_for(is_sealed, f"{date} to be sealed", timeout_s)
+        self.wait_for(is_sealed, f"{date} to be sealed", timeout_s, poll_s)
 
     def wait_until_delivered(self, sink="kinesis"):
         self.wait_for(lambda: self.status()["sinks"][sink]["backlog_rows"] == 0, f"{sink} to have it all")

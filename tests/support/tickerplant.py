@@ -64,11 +64,11 @@ def upto(count):
     return list(range(1, count + 1))
 
 
-def wait_until(condition, what="the condition", timeout_s=120):
+def wait_until(condition, what="the condition", timeout_s=120, poll_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(poll_s)
     return result
 
 
