@@ -71,10 +71,13 @@ class Aws:
         return [row for row in rows if table in (None, row["_table"])]
 
 
+def plain(data):
+    return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+
+
 def rows_of(data):
     """The rows of one record. Python's extensions to JSON, such as a bare Infinity, are refused."""
-    plain = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    return [json.loads(line, parse_constant=_refuse_constant) for line in plain.splitlines()]
+    return [json.loads(line, parse_constant=_refuse_constant) for line in plain(data).splitlines()]
 
 
 def first_deliveries(ticks):

@@ -25,7 +25,7 @@ from tests.support.aws import moto_server
 from tests.support.fault_proxy import FaultProxy
 from tests.support.gateway import ROOT, Gateway
 from tests.support.sabotage import STEPS
-from tests.support.streams import assert_stream_has_the_lakes_rows, sent_frames
+from tests.support.streams import assert_stream_has_the_lakes_rows
 from tests.support.taq_feed import BARS_ON_JOIN, CORRECTIONS, JOINS, SCHEMAS, corrections_for, quotes_for
 from tests.support.tickerplant import DATE, ROLLING_LOG, RunningTickerplant, trades, wait_until
 
@@ -312,10 +312,7 @@ def _check(chaos, aws, folder):
         live, backfilled = gateway.read(name).sort(key), pl.read_delta(folder / "backfill" / name).sort(key)
         flagged = live.with_columns(pl.col("partial") & ~pl.col("date").is_in(gap_dates))
         assert flagged.equals(backfilled), f"{name} differs"
-    assert_stream_has_the_lakes_rows(aws, gateway, *BARS, *JOINS)
-    records = aws.read_records(gateway.settings["kinesis"]["stream"])
-    sent = sent_frames(records, {"trade": {"date": pl.String, "_seq": pl.Int64}})["trade"]
-    assert ticks.cast({"date": pl.String}).join(sent, on=["date", "_seq"], how="anti").is_empty(), "Kinesis lacks ids"
+    assert_stream_has_the_lakes_rows(aws, gateway, *BARS, *JOINS, ticks="trade")
 
 
 if __name__ == "__main__":
