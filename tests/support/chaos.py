@@ -262,7 +262,7 @@ def run(folder, aws, seed, faults, ticks, sabotage=None):
             chaos.settle()
             chaos.end_day()
             for days in range(DAYS):
-                gateway.wait_until_sealed(DATE + dt.timedelta(days=days), timeout_s=900, poll_s=chaos.poll_s)
+                gateway.wait_until_sealed(DATE + dt.timedelta(days=days), timeout_s=600, poll_s=chaos.poll_s)
             gateway.wait_until_delivered()
             gateway.stop()
             _check(chaos, aws, folder)
